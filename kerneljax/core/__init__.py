@@ -1,0 +1,1 @@
+"""Modules, parameters, input checks and failure reports: what every method shares."""

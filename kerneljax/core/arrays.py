@@ -1,0 +1,89 @@
+"""The working dtype, and the few array operations that every layer needs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PyTree
+
+USE_X64 = 'Use float64: call jax.config.update("jax_enable_x64", True) at start-up.'
+
+
+def float_dtype() -> np.dtype:
+    """float32, or float64 if the user has enabled x64."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def is_single() -> bool:
+    return float_dtype() == np.float32
+
+
+def epsilon() -> float:
+    return float(np.finfo(float_dtype()).eps)
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf is under a JAX transform, so that its value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore
+
+
+def is_float(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def dot(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a @ b` at full precision: accelerators round to TF32 or bfloat16 by default."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def inner(a: Array, b: Array) -> Array:
+    """`a @ b.T` at full precision, with no transpose formed."""
+    return jnp.einsum("ik,jk->ij", a, b, precision="highest")
+
+
+def n_rows(tree: PyTree) -> int:
+    return jax.tree.leaves(tree)[0].shape[0]
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def by_row(values: Array, like: Array) -> Array:
+    """Shape one value a row so that it broadcasts against the rows of `like`."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def as_columns(values: Array) -> Array:
+    """`(n,)` as `(n, 1)`, and `(n, ...)` with the trailing axes flattened."""
+    return values.reshape(len(values), -1)
+
+
+def safe_divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """The quotient, with value and gradient zero where the denominator is zero."""
+    zero = jnp.asarray(denominator) == 0
+    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The root of `max(x, 0)`, with all derivatives zero at zero. NaN stays NaN."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def weighted_mean(values: Array, weights: Array) -> Array:
+    """The mean over rows; zero if no row has weight."""
+    return safe_divide(jnp.sum(by_row(weights, values) * values, axis=0), jnp.sum(weights))
+
+
+def weighted_variance(values: Array, weights: Array) -> Array:
+    # Shifting by a member makes the variance of a constant exactly zero.
+    shifted = values - values[jnp.argmax(weights)]
+    return weighted_mean((shifted - weighted_mean(shifted, weights)) ** 2, weights)
+
+
+def nan_unless(ok: ArrayLike, tree: PyTree) -> PyTree:
+    """Turn values and their gradients to NaN unless `ok`. (`where` would leave a gradient of 0.)"""
+    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)

@@ -1,0 +1,206 @@
+"""Users' functions and networks as pytrees of arrays.
+
+A Python function may close over traced values, or over arrays that change later. As a static
+argument of `jax.jit` it would leak the first and go stale on the second. So each public call
+traces it afresh, into a `Traced`: what it closed over becomes leaves, and its program is compared
+by structure, so that an equal program finds the code that is already compiled.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jaxtyping import PyTree
+
+T = TypeVar("T")
+
+
+class Foreign(eqx.Module):
+    """Another library's module, with the leaves that are not arrays moved into the structure."""
+
+    arrays: PyTree
+    others: tuple[Any, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    @classmethod
+    def wrap(cls, tree: PyTree) -> PyTree:
+        if all(eqx.is_array(leaf) for leaf in jax.tree.leaves(tree)):
+            return tree
+        arrays, rest = eqx.partition(tree, eqx.is_array)
+        others, structure = jax.tree.flatten(rest)
+        return cls(arrays, tuple(others), structure)
+
+    def unwrap(self) -> Any:
+        """The module as it was given, with the present values of its arrays."""
+        return eqx.combine(self.arrays, jax.tree.unflatten(self.structure, self.others))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unwrap()(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.__dataclass_fields__:
+            raise AttributeError(name)
+        return getattr(self.unwrap(), name)
+
+    def __repr__(self) -> str:
+        return f"{type(self.arrays).__name__}(...)"
+
+
+class Program:
+    """A jaxpr that equals any other of the same structure."""
+
+    def __init__(self, closed: ClosedJaxpr, outputs: Any, origin: Hashable) -> None:
+        self.jaxpr, self.outputs = closed.jaxpr, outputs
+        self._key = (_fingerprint(closed.jaxpr), outputs, origin)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+
+class Traced(eqx.Module):
+    """A function as it stood when traced, for arguments of one shape."""
+
+    constants: list[Any]
+    program: Program = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))  # pyright: ignore
+        return jax.tree.unflatten(self.program.outputs, leaves)
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace `function` for arguments shaped like `args`."""
+    # JAX caches traces by function, so a new lambda is what makes this one fresh.
+    closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
+    origin = getattr(function, "__code__", None)
+    return Traced(constants, Program(closed, jax.tree.structure(outputs), origin))
+
+
+class Closure(eqx.Module):
+    """A Python function held by a module, to be traced at each use."""
+
+    function: Callable[..., Any] = eqx.field(static=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+class Captured(eqx.Module):
+    """A `Closure` after `capture`: one trace for each kind of call that was made to it."""
+
+    traces: tuple[Traced, ...]
+    signatures: tuple[Hashable, ...] = eqx.field(static=True)
+    name: str = eqx.field(static=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arrays, signature = _split_call(args, kwargs)
+        if signature not in self.signatures:
+            raise ValueError(
+                f"The function {self.name} was fitted on points of another shape or dtype than "
+                f"{[jax.typeof(array) for array in arrays]}. To accept both, make it a kj.Module."
+            )
+        return self.traces[self.signatures.index(signature)](*arrays)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def capture(tree: T, use: Callable[[T], Any]) -> T:
+    """`tree` with each `Closure` replaced by traces of the calls that `use(tree)` makes to it."""
+    nodes, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Closure))
+    calls: dict[int, dict] = {i: {} for i, node in enumerate(nodes) if isinstance(node, Closure)}
+    if not calls:
+        return tree
+
+    def recorder(i: int) -> Closure:
+        def record(*args: Any, **kwargs: Any) -> Any:
+            arrays, signature = _split_call(args, kwargs)
+            if signature not in calls[i]:
+                rest = eqx.filter((args, kwargs), _is_jax_array, inverse=True)
+                layout = jax.tree.structure(eqx.filter((args, kwargs), _is_jax_array))
+
+                def call(*arrays: Any) -> Any:
+                    given, named = eqx.combine(jax.tree.unflatten(layout, arrays), rest)
+                    return nodes[i].function(*given, **named)
+
+                shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+                calls[i][signature] = trace(call, *shapes)
+            return calls[i][signature](*arrays)
+
+        return Closure(record)
+
+    recording = [recorder(i) if i in calls else node for i, node in enumerate(nodes)]
+    jax.eval_shape(lambda: use(jax.tree.unflatten(structure, recording)))
+    for i, traces in calls.items():
+        nodes[i] = Captured(tuple(traces.values()), tuple(traces), repr(nodes[i]))
+    return jax.tree.unflatten(structure, nodes)
+
+
+def _is_jax_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array)
+
+
+def _split_call(args: tuple, kwargs: dict) -> tuple[list[Any], Hashable]:
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    kinds = tuple((x.shape, x.dtype) if _is_jax_array(x) else _by_value(x) for x in leaves)
+    return [leaf for leaf in leaves if _is_jax_array(leaf)], (structure, kinds)
+
+
+class _Fingerprint(frozenset):
+    """A one-element set around a nested tuple: unlike the tuple, it caches its hash."""
+
+
+_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(jaxpr: Jaxpr) -> Hashable:
+    if jaxpr in _fingerprints:
+        return _fingerprints[jaxpr]
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return _by_value(np.asarray(atom.val)), atom.aval
+        return numbers.setdefault(atom, len(numbers)), atom.aval
+
+    lines: list[Hashable] = [tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
+    for equation in jaxpr.eqns:
+        parameters = equation.params.items()
+        if equation.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
+            # Their rules are new objects at every trace; the primal and its source identify them.
+            parameters = [
+                (key, (value, value.jaxpr.debug_info.func_src_info))
+                for key, value in parameters
+                if isinstance(value, ClosedJaxpr)
+            ]
+        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
+        lines.append((equation.primitive, atoms, _by_value(list(parameters))))
+    lines.append(tuple(map(name, jaxpr.outvars)))
+    _fingerprints[jaxpr] = fingerprint = _Fingerprint([tuple(lines)])
+    return fingerprint
+
+
+def _by_value(value: Any) -> Hashable:
+    if isinstance(value, ClosedJaxpr):
+        return _fingerprint(value.jaxpr), _by_value(value.consts)
+    if isinstance(value, Jaxpr):
+        return _fingerprint(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_by_value, value))
+    if eqx.is_array(value):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        return array.shape, array.dtype, array.tobytes()
+    return value if isinstance(value, Hashable) else object()

@@ -1,0 +1,99 @@
+"""Distances for users: between two points, and the median over a sample."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from kerneljax.core.arrays import float_dtype, safe_sqrt
+from kerneljax.core.inputs import as_rows, check_same_features
+from kerneljax.kernels.pairs import as_vectors
+from kerneljax.linalg.distances import squared_distances
+
+_SAMPLE = 1000
+
+
+def squared_distance(x: Any, y: Any) -> Array:
+    """$|x - y|^2$ for two points of the same shape.
+
+    >>> float(kj.squared_distance([0, 0], [3, 4]))
+    25.0
+    """
+    x, y = jnp.asarray(x, float_dtype()), jnp.asarray(y, float_dtype())
+    if x.shape != y.shape:
+        raise ValueError(f"x has shape {x.shape} but y has shape {y.shape}.")
+    return jnp.sum((x - y) ** 2)
+
+
+def distance(x: Any, y: Any) -> Array:
+    """$|x - y|$ for two points, with derivatives of zero, rather than NaN, where they coincide.
+
+    >>> float(jax.grad(kj.distance)(1.0, 1.0))
+    0.0
+    """
+    return safe_sqrt(squared_distance(x, y))
+
+
+def median_distance(X: Any, Y: Any = None, *, mask: Any = None, mask_y: Any = None) -> Array:
+    """The median of the non-zero distances between rows: the usual first guess at a lengthscale.
+
+    With `Y`, the two samples are pooled. Beyond 1,000 rows, 1,000 evenly spread ones are used.
+    It is 1 if all rows are equal, and carries no gradient.
+
+    >>> float(kj.median_distance([0, 0, 0, 1, 4]))
+    3.0
+    """
+    samples = [as_rows(X, mask=mask)]
+    if Y is not None:
+        samples.append(as_rows(Y, "Y", mask_y, "mask_y"))
+        check_same_features(samples[1], samples[0].values, "X", samples[0].columns)
+    return pooled_median([rows.values for rows in samples], [rows.mask for rows in samples])
+
+
+@jax.jit
+def pooled_median(samples: list[Array], masks: list[Array | None]) -> Array:
+    """`median_distance` on checked inputs."""
+    X = jax.lax.stop_gradient(jnp.concatenate([as_vectors(sample) for sample in samples]))
+    kept = jnp.concatenate(
+        [jnp.ones(len(x), bool) if m is None else m for x, m in zip(samples, masks, strict=True)]
+    )
+    if len(X) > _SAMPLE:
+        X, kept = _spread_sample(X, kept)
+    size = jnp.max(jnp.abs(X - X[0]))  # dividing by it keeps the squares in range
+    r2 = squared_distances(
+        X, X, 1 / jnp.where(size > 0, size, 1), rough=True, strict=True, same=True
+    )
+    counted = (r2 > 0) & kept[:, None] & kept
+    # Each distance occurs twice, which leaves the median as it is.
+    half = jnp.sum(counted) // 2
+    values = jnp.where(counted, r2, jnp.inf)
+    low = _smallest(values, half)
+    high = jnp.where(
+        jnp.sum(values <= low) > half, low, jnp.where(values > low, values, jnp.inf).min()
+    )
+    return jnp.where(half > 0, size * (jnp.sqrt(low) + jnp.sqrt(high)) / 2, 1 + 0 * size)
+
+
+def _spread_sample(X: Array, kept: Array) -> tuple[Array, Array]:
+    """One row from each of `_SAMPLE` equal runs of the kept rows."""
+    total, index = jnp.sum(kept), np.arange(_SAMPLE)
+    # Golden-ratio offsets cannot fall into step with rows that repeat in a cycle.
+    within = (index + index * 0.6180339887 % 1) / _SAMPLE
+    ranks = jnp.where(total > _SAMPLE, (within * total).astype(int), index)
+    rows = jnp.searchsorted(jnp.cumsum(kept), jnp.minimum(ranks, total - 1) + 1)
+    return X[rows], index < total
+
+
+def _smallest(values: Array, rank: Array) -> Array:
+    """The `rank`-th smallest of positive values, by bisection on their bits: faster than a sort."""
+    width = 8 * values.dtype.itemsize
+    bits = jax.lax.bitcast_convert_type(values, np.dtype(f"int{width}"))
+
+    def next_bit(step: Array, found: Array) -> Array:
+        trial = found | (jnp.ones_like(found) << (width - 2 - step).astype(found.dtype))
+        return jnp.where(jnp.sum(bits < trial, dtype=jnp.int32) < rank, trial, found)
+
+    found = jax.lax.fori_loop(0, width - 1, next_bit, jnp.zeros((), bits.dtype))
+    return jax.lax.bitcast_convert_type(found, values.dtype)

@@ -1,0 +1,158 @@
+"""The pairs of points on which a kernel is evaluated: all pairs of two sets, or row by row.
+
+A kernel writes its formula once, against `Pairs`, and so gets its tiles, its diagonal and `pair`.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import as_columns, inner, n_rows
+from kerneljax.linalg import distances
+from kerneljax.linalg.tiles import map_rows
+
+# The most numbers that an intermediate of a user's `pair` should hold, if it is as big as a point.
+_PAIR_BUDGET = 2**21
+
+
+class Points(NamedTuple):
+    """Inputs, with whatever a kernel's `prepare` computed for each of them."""
+
+    inputs: PyTree
+    prepared: PyTree = None
+
+
+class Need(NamedTuple):
+    """What a stationary kernel with one lengthscale asks of a distance that it shares."""
+
+    lengthscale: Array
+    rough: bool
+
+
+def as_vectors(inputs: PyTree) -> Array:
+    """The inputs as an `(n, d)` array, for a kernel that is defined on vectors."""
+    if not isinstance(inputs, jax.Array):
+        raise TypeError(
+            f"This kernel needs an array of inputs, but got a {type(inputs).__name__}. Pick an "
+            "entry with .select, or map the inputs to vectors with .warp."
+        )
+    return as_columns(inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs(abc.ABC):
+    """Two sets of points. Each method returns one number for each pair."""
+
+    a: Points
+    b: Points
+    needs: tuple[Need, ...] = ()
+    strict: bool = False
+    same: Array | bool = False
+    _shared: dict[str, Array] = dataclasses.field(default_factory=dict)
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def spread(self, u: Array, v: Array) -> tuple[Array, Array]:
+        """A number for each point of `a` and of `b`, shaped to broadcast over the pairs."""
+
+    @abc.abstractmethod
+    def inner(self, u: Array, v: Array) -> Array:
+        """The inner products of a vector for each point of `a` with one for each of `b`."""
+
+    @abc.abstractmethod
+    def map(self, function: Callable[[PyTree, PyTree], Array]) -> Array:
+        """`function` of two single inputs."""
+
+    @abc.abstractmethod
+    def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
+        """The sum over features of `term(difference * scale)`, where `term(0) = 0`."""
+
+    @abc.abstractmethod
+    def _squared_distances(self, scale: Array, rough: bool) -> Array: ...
+
+    def vectors(self) -> tuple[Array, Array]:
+        return as_vectors(self.a.inputs), as_vectors(self.b.inputs)
+
+    def squared_distances(self, lengthscale: Array, *, rough: bool = False) -> Array:
+        """`|(x - y) / lengthscale|^2`; `rough` if the kernel has a kink at zero.
+
+        The parts of a kernel that have one lengthscale each share a single computation, made as
+        accurate as the most demanding of them needs.
+        """
+        if lengthscale.ndim or not any(need.lengthscale is lengthscale for need in self.needs):
+            return self._squared_distances(1 / lengthscale, rough)
+        if not self._shared:
+            unit = jax.lax.stop_gradient(jnp.stack([need.lengthscale for need in self.needs]).min())
+            rough = any(need.rough for need in self.needs)
+            self._shared.update(unit=unit, r2=self._squared_distances(1 / unit, rough))
+        return self._shared["r2"] * (self._shared["unit"] / lengthscale) ** 2
+
+    def part(self, index: int) -> Self:
+        """The same inputs, with one entry of a tuple that `prepare` returned."""
+        a, b = (Points(side.inputs, side.prepared[index]) for side in (self.a, self.b))
+        return dataclasses.replace(self, a=a, b=b)
+
+    def mapped(self, needs: tuple[Need, ...] = ()) -> Self:
+        """The pairs of the new `Points` that `prepare` returned."""
+        return type(self)(self.a.prepared, self.b.prepared, needs, self.strict, self.same)
+
+
+class AllPairs(Pairs):
+    """Each point of `a` with each point of `b`: a tile."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return n_rows(self.a), n_rows(self.b)
+
+    def spread(self, u: Array, v: Array) -> tuple[Array, Array]:
+        return u[:, None], v[None, :]
+
+    def inner(self, u: Array, v: Array) -> Array:
+        return inner(u, v)
+
+    def map(self, function: Callable[[PyTree, PyTree], Array]) -> Array:
+        def against_all(x: PyTree) -> Array:
+            return jax.vmap(lambda y: function(x, y))(self.b.inputs)
+
+        size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.b.inputs))
+        return map_rows(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
+
+    def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
+        return distances.sum_over_features(term, *self.vectors(), scale)
+
+    def _squared_distances(self, scale: Array, rough: bool) -> Array:
+        options: dict[str, Any] = {"rough": rough, "strict": self.strict, "same": self.same}
+        return distances.squared_distances(*self.vectors(), scale, **options)
+
+
+class MatchedPairs(Pairs):
+    """Each point of `a` with the point in the same row of `b`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (n_rows(self.a),)
+
+    def spread(self, u: Array, v: Array) -> tuple[Array, Array]:
+        return u, v
+
+    def inner(self, u: Array, v: Array) -> Array:
+        return jnp.sum(u * v, axis=1)
+
+    def map(self, function: Callable[[PyTree, PyTree], Array]) -> Array:
+        return jax.vmap(function)(self.a.inputs, self.b.inputs)
+
+    def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
+        x, y = self.vectors()
+        return jnp.sum(term((x - y) * scale), axis=1)
+
+    def _squared_distances(self, scale: Array, rough: bool) -> Array:
+        return self.sum_over_features(jnp.square, scale)

@@ -1,0 +1,192 @@
+"""Kernels of the difference of two points. All have unit variance."""
+
+import abc
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import safe_sqrt, weighted_variance
+from kerneljax.core.fields import Constraint, Parameter, positive, static
+from kerneljax.core.module import Fixed, as_parameter
+from kerneljax.kernels.base import DataScale, TileKernel
+from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
+from kerneljax.linalg.special import decay
+
+
+def per_feature(name: str, value: Array, X: PyTree) -> Array:
+    """`value`, checked to be a scalar or to have one entry for each feature of `X`."""
+    n_features = as_vectors(X).shape[1]
+    if value.shape not in ((), (n_features,)):
+        raise ValueError(
+            f"{name} has {value.size} entries but X has {n_features} features (shapes "
+            f"{value.shape} and {X.shape}). Pass a scalar, or one entry a feature."
+        )
+    return value
+
+
+class _Lengthscaled(TileKernel):
+    lengthscale: Parameter = positive(default=1.0, max_ndim=1)
+
+    def _lengthscale_for(self, X: PyTree) -> Array:
+        return per_feature("lengthscale", self.lengthscale, X)
+
+    def scaled_to(self, scale: DataScale) -> Self:
+        variances = weighted_variance(as_vectors(scale.X), scale.weights)
+        is_shared = self._lengthscale_for(scale.X).ndim == 0
+        spread = jnp.sqrt(variances.sum() if is_shared else variances * len(variances))
+        return self.retune(
+            lengthscale=jnp.where(spread > 0, scale.reach * spread, self.lengthscale)
+        )
+
+
+class Stationary(_Lengthscaled):
+    """A function of $r = |(x - y) / \\ell|$, with one lengthscale $\\ell$ or one for each feature.
+
+    A subclass defines `profile`, and gets the fast and accurate distances of the built-in kernels.
+
+    >>> class Cauchy(kj.Stationary):
+    ...     def profile(self, r2):
+    ...         return 1 / (1 + r2)
+    >>> float(Cauchy(2.0).pair(0, 2))
+    0.5
+    """
+
+    @abc.abstractmethod
+    def profile(self, r2: Array) -> Array:
+        """The kernel as an elementwise function of $r^2$."""
+
+    @property
+    def is_rough(self) -> bool:
+        """False promises a finite slope in $r^2$ at zero, which allows cheaper distances."""
+        return True
+
+    def needs(self) -> tuple[Need, ...]:
+        return () if self.lengthscale.ndim else (Need(self.lengthscale, self.is_rough),)
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        lengthscale = self._lengthscale_for(pairs.a.inputs)
+        return self.profile(pairs.squared_distances(lengthscale, rough=self.is_rough))
+
+
+class SmoothStationary(Stationary):
+    @property
+    def is_rough(self) -> bool:
+        return False
+
+
+class RBF(SmoothStationary):
+    """The Gaussian, or squared exponential, kernel: $\\exp(-r^2 / 2)$.
+
+    >>> print(f"{kj.RBF(lengthscale=2.0).pair(0, 2):.4f}")
+    0.6065
+    """
+
+    @classmethod
+    def from_gamma(cls, gamma: Any) -> Self:
+        """$\\exp(-\\gamma |x - y|^2)$, as scikit-learn and LIBSVM write it."""
+        return cls(_from_gamma(gamma, lambda gamma: (2 * gamma) ** -0.5))
+
+    def profile(self, r2: Array) -> Array:
+        return decay(-0.5 * r2)
+
+
+class Matern(Stationary):
+    """The Matern kernel of order `nu` = 1/2, 3/2 or 5/2. With $s = \\sqrt{2 \\nu} r$, these are
+    $e^{-s}$, $(1 + s) e^{-s}$ and $(1 + s + s^2 / 3) e^{-s}$.
+
+    >>> print(f"{kj.Matern(1.0, nu=1.5).pair([0, 0], [0.3, 0.4]):.6f}")
+    0.784888
+    """
+
+    nu: float = static(2.5)
+
+    def validate(self) -> None:
+        if self.nu not in (0.5, 1.5, 2.5):
+            raise ValueError(f"nu must be 0.5, 1.5 or 2.5, not {self.nu!r}.")
+
+    @property
+    def is_rough(self) -> bool:
+        return self.nu < 1
+
+    def profile(self, r2: Array) -> Array:
+        u = 2 * float(self.nu) * r2
+        return _matern(int(self.nu), u) if self.nu > 1 else decay(-safe_sqrt(u))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _matern(order: int, u: Array) -> Array:
+    """The Matern kernel of `nu = order + 1/2`, in `u = s^2`."""
+    s = jnp.sqrt(u)
+    return (1 + s if order == 1 else 1 + s + u / 3) * decay(-s)
+
+
+@_matern.defjvp
+def _(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The slope in u is the kernel one order down. Going through the root would lose it at zero.
+    (u,), (du,) = primals, tangents
+    slope = -_matern(1, u) / 6 if order == 2 else -decay(-safe_sqrt(u)) / 2
+    return _matern(order, u), slope * du
+
+
+class RationalQuadratic(SmoothStationary):
+    """A scale mixture of RBF kernels: $(1 + r^2 / 2\\alpha)^{-\\alpha}$.
+
+    >>> print(f"{kj.RationalQuadratic(1.0, alpha=2.0).pair(0, 2):.4f}")
+    0.2500
+    """
+
+    alpha: Parameter = positive(default=1.0, max_ndim=0)
+
+    def profile(self, r2: Array) -> Array:
+        # log1p keeps the RBF limit accurate when alpha is large.
+        return decay(-self.alpha * jnp.log1p(r2 / (2 * self.alpha)))
+
+
+class Laplacian(_Lengthscaled):
+    """$\\exp(-\\sum_d |x_d - y_d| / \\ell_d)$. For the Euclidean distance, use `Matern(nu=0.5)`.
+
+    >>> print(f"{kj.Laplacian(2.0).pair([0, 0], [1, 1]):.4f}")
+    0.3679
+    """
+
+    @classmethod
+    def from_gamma(cls, gamma: Any) -> Self:
+        """$\\exp(-\\gamma |x - y|_1)$, as scikit-learn writes it."""
+        return cls(_from_gamma(gamma, lambda gamma: 1 / gamma))
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        # Unlike abs, x sign(x) has slope 0 at 0, so that a point does not push on itself.
+        scale = 1 / self._lengthscale_for(pairs.a.inputs)
+        return decay(-pairs.sum_over_features(lambda x: x * jnp.sign(x), scale))
+
+
+class Periodic(TileKernel):
+    """$\\exp(-2 \\sum_d \\sin^2(\\pi (x_d - y_d) / p_d) / \\ell_d^2)$, with period $p$.
+
+    It is the RBF kernel of the inputs wrapped around circles, which is how it is computed.
+
+    >>> print(f"{kj.Periodic(0.5, period=7).pair(1, 22):.4f}")
+    1.0000
+    """
+
+    lengthscale: Parameter = positive(default=1.0, max_ndim=1)
+    period: Parameter = positive(default=1.0, max_ndim=1)
+
+    def prepare(self, X: PyTree) -> Points:
+        period = per_feature("period", self.period, X)
+        # The remainder is exact, so the phase is as accurate far from the origin as near it.
+        angle = 2 * jnp.pi * jnp.fmod(as_vectors(X), period) / period
+        circles = jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=1)
+        return Points(circles / per_feature("lengthscale", self.lengthscale, X))
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        return decay(-0.5 * pairs.mapped().squared_distances(jnp.ones(())))
+
+
+def _from_gamma(gamma: Any, to_lengthscale: Any) -> Any:
+    if isinstance(gamma, Fixed):
+        return Fixed(_from_gamma(gamma.value, to_lengthscale))
+    return to_lengthscale(as_parameter("gamma", gamma, Constraint(0.0, max_ndim=1)))

@@ -1,0 +1,153 @@
+"""The tiled Cholesky factor: computing it, solving with it and inverting it.
+
+All the work is in products `A @ B.T` of tiles, which XLA runs faster than LAPACK runs its own
+factorisation, and in loops, so that the compile time does not grow with n. The loops have no
+derivatives; `cholesky.py` supplies those.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from kerneljax.core.arrays import as_columns, dot, inner
+from kerneljax.core.fields import data
+from kerneljax.core.module import Module
+from kerneljax.linalg import packed
+from kerneljax.linalg.packed import at, get, position, put
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.tiles import join, split
+
+# Above this growth, multiplying by an inverted block loses digits unless it is refined.
+_REFINE_ABOVE = 2e3
+
+
+class Triangle(Module):
+    """A lower triangular matrix `L`, as packed tiles, with the inverses of its diagonal tiles."""
+
+    tiles: Array = data()
+    inverses: Array = data()
+
+    @property
+    def side(self) -> int:
+        return self.tiles.shape[-1]
+
+    def whiten(self, B: Array) -> Array:
+        """`L^-1 B` for `B` of shape `(n, t)`, differentiable in both."""
+        constant = lax.stop_gradient(self)
+        solution = lax.custom_linear_solve(
+            lambda v: packed.lower_matvec(self.tiles, v),
+            split(as_columns(B), self.side, zeros=True),
+            solve=lambda _, v: constant.forward(v),
+            transpose_solve=lambda _, v: constant.backward(v),
+        )
+        return join(solution, len(B))
+
+    def forward(self, B: Array) -> Array:
+        """`L^-1 B`, for `B` split into tiles."""
+
+        def substitute(i: Array, Z: Array) -> Array:
+            rest = lax.fori_loop(
+                0, i, lambda k, R: R - dot(get(self.tiles, i, k), at(Z, k)), at(Z, i)
+            )
+            L, D = get(self.tiles, i, i), at(self.inverses, i)
+            first = dot(D, rest)
+            return put(Z, i, first + dot(D, rest - dot(L, first)))
+
+        return lax.fori_loop(0, len(B), substitute, B)
+
+    def backward(self, B: Array) -> Array:
+        """`L^-T B`. It works on the transpose of `B`, so that no tile needs transposing."""
+        T = len(B)
+
+        def substitute(step: Array, Z: Array) -> Array:
+            i = T - 1 - step
+            rest = lax.fori_loop(
+                i + 1, T, lambda k, R: R - dot(at(Z, k), get(self.tiles, k, i)), at(Z, i)
+            )
+            L, D = get(self.tiles, i, i), at(self.inverses, i)
+            first = dot(rest, D)
+            return put(Z, i, first + dot(rest - dot(first, L), D))
+
+        return lax.fori_loop(0, T, substitute, B.mT).mT
+
+    def inverse_transposed(self) -> Array:
+        """The tiles of `L^-1`, each transposed: n^3 / 3 flops."""
+        eye = jnp.eye(self.side, dtype=self.tiles.dtype)
+
+        def invert(U: Array, index: tuple[Array, Array]) -> tuple[Array, None]:
+            # In this order, the tiles still to be read as L have not yet been overwritten.
+            i, j = index
+            total = lax.fori_loop(
+                j, i, lambda k, S: S - inner(get(U, k, j), get(U, i, k)), eye * (i == j)
+            )
+            return put(U, position(i, j), inner(total, at(self.inverses, i))), None
+
+        return lax.scan(invert, self.tiles, packed.grid(len(self.inverses)))[0]
+
+    def inverse_of_product(self) -> Array:
+        """The lower tiles of `(L L^T)^-1`: 2 n^3 / 3 flops."""
+        T, zero = len(self.inverses), jnp.zeros_like(self.inverses[0])
+
+        def multiply(U: Array, index: tuple[Array, Array]) -> tuple[Array, None]:
+            i, j = index
+            total = lax.fori_loop(i, T, lambda k, S: S + inner(get(U, k, i), get(U, k, j)), zero)
+            return put(U, position(i, j), total), None
+
+        return lax.scan(multiply, self.inverse_transposed(), packed.grid(T))[0]
+
+
+def factorize(tiles: Array) -> Triangle:
+    """The Cholesky factor of a packed matrix, in place: n^3 / 3 flops. NaN if there is none."""
+    T, side = packed.count(tiles), tiles.shape[1]
+
+    def column(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        tiles, inverses = state
+
+        def reduced(tiles: Array, i: Array) -> Array:
+            update = lambda k, C: C - inner(get(tiles, i, k), get(tiles, j, k))  # noqa: E731
+            return lax.fori_loop(0, j, update, get(tiles, i, j))
+
+        corner = reduced(tiles, j)
+        L, D = _factorize_tile(corner)
+        growth = jnp.max(jnp.diagonal(corner) * jnp.sum(D * D, axis=0))
+
+        def below(i: Array, tiles: Array) -> Array:
+            C = reduced(tiles, i)
+            X = inner(C, D)
+            X = lax.cond(growth > _REFINE_ABOVE, lambda: _refine(X, C, L, D), lambda: X)
+            return put(tiles, position(i, j), X)
+
+        tiles = put(tiles, position(j, j), L)
+        return lax.fori_loop(j + 1, T, below, tiles) if T > 1 else tiles, put(inverses, j, D)
+
+    inverses = jnp.zeros_like(tiles, shape=(T, side, side))
+    return Triangle(*lax.fori_loop(0, T, column, (tiles, inverses)))
+
+
+def _refine(X: Array, C: Array, L: Array, D: Array) -> Array:
+    """One step of refinement for `X L^T = C`, which makes `C D^T` as accurate as substitution."""
+    return X + inner(C - inner(X, L), D)
+
+
+def _factorize_tile(A: Array) -> tuple[Array, Array]:
+    """`L` and `L^-1`. Eliminating on `A` stacked over the identity leaves `L` over `L^-T`."""
+    side, width = len(A), tuning().panel
+    if side <= width:
+        return _factorize_panel(A)
+
+    def eliminate(step: Array, M: Array) -> Array:
+        start = step * width
+        done = lax.dynamic_slice_in_dim(M, start, width) * (jnp.arange(side) < start)
+        C = lax.dynamic_slice_in_dim(M, start, width, axis=1) - inner(M, done)
+        L, D = _factorize_panel(lax.dynamic_slice_in_dim(C, start, width))
+        return lax.dynamic_update_slice_in_dim(M, _refine(inner(C, D), C, L, D), start, axis=1)
+
+    stacked = jnp.concatenate([A, jnp.eye(side, dtype=A.dtype)])
+    M = lax.fori_loop(0, side // width, eliminate, stacked)
+    return jnp.tril(M[:side]), M[side:].T
+
+
+def _factorize_panel(A: Array) -> tuple[Array, Array]:
+    L = lax.linalg.cholesky(A, symmetrize_input=False)
+    return L, jax.scipy.linalg.solve_triangular(L, jnp.eye(len(A), dtype=A.dtype), lower=True)

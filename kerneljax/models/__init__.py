@@ -1,0 +1,1 @@
+"""Fitted functions and the methods that fit them."""

@@ -1,0 +1,31 @@
+"""The prior mean of a GP: a constant, one constant for each output, or a function of one point."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import float_dtype, n_rows, take
+from kerneljax.core.functions import capture
+
+
+def mean_at(mean: Any, X: PyTree, outputs: tuple[int, ...] | None = None) -> Array:
+    """The mean at each row, `(n, *outputs)`. With no `outputs`, the mean itself decides them."""
+    n = n_rows(X)
+    if callable(mean):
+        values = jnp.asarray(jax.vmap(mean)(X), float_dtype())
+    else:
+        values = jnp.broadcast_to(mean, (n, *mean.shape))
+    own = () if values.size == n else values.shape[1:]
+    outputs = own if outputs is None else outputs
+    if len(own) > 1 or own not in ((), outputs):
+        raise ValueError(
+            f"mean has shape {own} for each point but y has shape {(n, *outputs)}. It must be a "
+            "scalar, or have one entry for each column of y."
+        )
+    return jnp.broadcast_to(values.reshape(n, *(own or [1] * len(outputs))), (n, *outputs))
+
+
+def captured(mean: Any, X: PyTree) -> Any:
+    return capture(mean, lambda mean: mean_at(mean, take(X, slice(1))))

@@ -1,0 +1,72 @@
+"""What kernel ridge and the GP share: their linear system, and how `tune` searches over them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import float_dtype, is_single, n_rows
+from kerneljax.core.inputs import Rows
+from kerneljax.kernels.admission import admit
+from kerneljax.kernels.base import DataScale, Kernel
+from kerneljax.linalg.solver import Inverse, Solver, System
+from kerneljax.optimize.tune import SearchSpace
+
+
+def invert(
+    solver: Solver, kernel: Kernel, X: PyTree, noise: Array, mask: Array | None, key: Array | None
+) -> Inverse:
+    """The inverse of `k(X, X) + diag(noise)`."""
+    points, n = kernel.points(X), n_rows(X)
+    mask = jnp.ones(n, bool) if mask is None else mask
+    noise = jnp.broadcast_to(noise, (n,))
+    return solver.invert(
+        System(kernel.strict_tile, points, kernel.diagonal(points), noise, mask), key
+    )
+
+
+def check_solver(solver: Any) -> None:
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a solver, such as kj.Cholesky(), not {solver!r}.")
+
+
+class RegressionSpace(SearchSpace):
+    """Keeps the field `noise` of a model above a floor that follows the kernel's variance.
+
+    On noise-free data the loss falls as long as the noise does, and the search would otherwise
+    end among matrices that cannot be factorised.
+    """
+
+    def __init__(self, rows: Rows, weights: Array | None, noise: str) -> None:
+        self.rows, self.noise = rows, noise
+        self.weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
+        self.relative_floor = 1e-4 if is_single() else 1e-10
+
+    def data_scale(self, variance: Any = 1.0, reach: Any = 1.0) -> DataScale:
+        return DataScale(self.rows.values, self.weights, jnp.asarray(variance), jnp.asarray(reach))
+
+    def least_noise(self, model: Any) -> Array:
+        return self.relative_floor * self.data_scale().mean_diagonal(model.kernel)
+
+    def encode(self, model: Any) -> Any:
+        if model.is_fixed(self.noise):
+            return model
+        least = self.least_noise(model)
+        return model.replace(**{self.noise: jnp.maximum(getattr(model, self.noise) - least, least)})
+
+    def decode(self, model: Any) -> Any:
+        if model.is_fixed(self.noise):
+            return model
+        return model.replace(**{self.noise: getattr(model, self.noise) + self.least_noise(model)})
+
+    def floor(self, model: Any) -> Array | None:
+        if model.is_fixed(self.noise):
+            return None
+        least = self.relative_floor * self.data_scale().mean_diagonal(model.kernel)
+        return self.relative_floor * (getattr(model, self.noise) < 0.1 * least).astype(
+            float_dtype()
+        )
+
+    def check(self, model: Any) -> None:
+        if self.rows.rounding is not None:
+            admit(model.kernel, self.rows)

@@ -1,0 +1,1 @@
+"""Learning hyperparameters. Models are known here only by their `loss` and optional hooks."""

@@ -1,0 +1,155 @@
+"""Minimising a model's own loss, from starts that suit the data."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from kerneljax.core.arrays import USE_X64, is_single, is_traced, take
+from kerneljax.core.failure import ConvergenceWarning
+from kerneljax.core.functions import Traced, trace
+from kerneljax.core.inputs import check_count
+from kerneljax.core.parameters import unconstrain
+from kerneljax.optimize.descent import Descent, Run, Theta
+from kerneljax.optimize.minimize import Result, conclude
+
+# The lengthscales of the scaled starts, as fractions of the inputs' spread.
+_REACHES = (1.0, 1 / 4, 1 / 16, 1 / 64)
+
+
+class SearchSpace:
+    """How `tune` should search for a model. This default takes the model as it is.
+
+    A model that knows better has a method `search_space(X, y, **data)` that returns a subclass.
+    """
+
+    def scaled(self, model: Any, reach: Array) -> Any | None:
+        """The model with values that suit the data."""
+        return None
+
+    def encode(self, model: Any) -> Any:
+        """A model of the same structure, whose values are better ones to search over."""
+        return model
+
+    def decode(self, model: Any) -> Any:
+        """The inverse of `encode`."""
+        return model
+
+    def floor(self, model: Any) -> Array | None:
+        """For an encoded model, the relative floor on its noise if it is there, and else zero."""
+        return None
+
+    def check(self, model: Any) -> None:
+        """Raise if the inputs, as cast, are not good enough for this concrete model."""
+
+
+def tune(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    restarts: int = 0,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Any = None,
+    max_steps: int = 1000,
+    tol: float | None = None,
+    key: Array | None = None,
+    **data: Any,
+) -> Result:
+    """Minimise `model.loss(X, y)` over the hyperparameters that are not fixed.
+
+    It descends from the values given and from values scaled to the data, and returns the better.
+
+    Args:
+        restarts: further descents, from random points around those two. Needs `key`.
+        loss: another objective, called as `loss(model, X, y, **data)`.
+        optimizer, max_steps, tol: as for `minimize`.
+        key: for restarts, and for a loss that is random.
+        **data: passed on to the loss, such as `mask=` or `sample_weight=`.
+
+    >>> x = np.linspace(0, 60_000, 50)
+    >>> y = 1e6 + 100 * np.sin(x / 5000) + 10 * np.cos(x)
+    >>> gp = kj.tune(kj.GP(1.0 * kj.RBF()), x, y).params
+    >>> bool(np.abs(gp.condition(x, y).predict(x) - y).max() < 30)
+    True
+    """
+    if check_count(restarts, "restarts", 0) and key is None:
+        raise ValueError("Random restarts need a key: pass key=jax.random.key(0).")
+    space = model.search_space(X, y, **data) if hasattr(model, "search_space") else SearchSpace()
+    theta, rebuild = unconstrain(model)
+    is_random = key is not None and getattr(model, "is_random", False)
+
+    def evaluate(model: Any, key: Array | None) -> Any:
+        keywords = data if key is None else {**data, "key": key}
+        return (loss or type(model).loss)(model, X, y, **keywords)
+
+    def decode(theta: Theta) -> Any:
+        return space.decode(rebuild(theta))
+
+    def find_starts() -> tuple[Theta, list[Theta]]:
+        def scaled(reach: Array) -> Theta | None:
+            start = space.scaled(rebuild(theta), reach)
+            return None if start is None else unconstrain(space.encode(start))[0]
+
+        starts = jax.vmap(scaled)(jnp.array(_REACHES))
+        scaled_starts = [] if starts is None else [take(starts, i) for i in range(len(_REACHES))]
+        return unconstrain(space.encode(rebuild(theta)))[0], scaled_starts
+
+    loss_key = key if is_random else None
+    descent = Descent(
+        lambda theta, key: evaluate(decode(theta), key), theta, optimizer, max_steps, tol, loss_key
+    )
+    given, scaled = _call(trace(find_starts))
+
+    def outcome(theta: Theta) -> tuple[list[Array], Array | None]:
+        return rebuild.trained(decode(theta)), space.floor(rebuild(theta))
+
+    outcomes = trace(outcome, theta)
+
+    def model_at(theta: Theta) -> Any:
+        return rebuild.with_trained(_call(outcomes, theta)[0])
+
+    starts = [descent.begin(given)]
+    if scaled:
+        space.check(model_at(scaled[0]))
+        starts.append(_lowest([descent.begin(start) for start in scaled]))
+    for i in range(restarts):
+        centre = starts[i % 2 if scaled else 0].best
+        starts.append(descent.begin(_perturbed(centre, jax.random.fold_in(key, i))))  # pyright: ignore
+    run = _lowest([descent.finish(start) for start in starts])
+
+    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key))
+    floor = jax.lax.stop_gradient(_call(outcomes, run.best)[1])
+    result = result.replace(info=result.info.replace(floor=floor))
+    space.check(result.params)
+    if is_single() and floor is not None and not is_traced(result) and float(floor) > 0:
+        message = (
+            f"The noise has reached {float(floor):.0e} of the kernel's variance, the least that "
+            f"float32 allows; the data may call for less. {USE_X64}"
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+@jax.jit
+def _call(function: Traced, *args: Any) -> Any:
+    return function(*args)
+
+
+@jax.jit
+def _lowest(runs: list[Run]) -> Run:
+    """The run of least loss. Of runs that tie to rounding, one that converged."""
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs)
+    handicap = 100 * np.finfo(stacked.loss.dtype).eps * jnp.abs(stacked.loss) * (stacked.status > 0)
+    return take(stacked, jnp.argmin(jnp.nan_to_num(stacked.loss + handicap, nan=jnp.inf)))
+
+
+@jax.jit
+def _perturbed(theta: Theta, key: Array) -> Theta:
+    x, unravel = ravel_pytree(theta)
+    return unravel(x + jax.random.normal(key, x.shape, x.dtype))

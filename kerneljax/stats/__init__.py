@@ -1,0 +1,1 @@
+"""Kernel statistics: differentiable losses, and the tests built on them."""
