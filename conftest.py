@@ -1,5 +1,11 @@
 """What the doctests and the tests share."""
 
+import os
+
+# Nearly all the suite's time is compiling. The examples and docs run in processes of their own,
+# with XLA's defaults.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 import jax
 import jax.numpy as jnp
 import numpy as np

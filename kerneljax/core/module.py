@@ -1,6 +1,5 @@
 """The pytree base class of kernels, models and results."""
 
-import copy
 import dataclasses
 import inspect
 import textwrap
@@ -86,7 +85,9 @@ class Module(eqx.Module):
         """
         if unknown := changes.keys() - self.__dataclass_fields__.keys():
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}.")
-        new = copy.copy(self)
+        # copy.copy would go through Equinox's __new__, which holds on to the copy for good.
+        new = object.__new__(type(self))
+        new.__dict__.update(self.__dict__)
         new._adopt(changes)
         return new
 

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from kerneljax.core.arrays import float_dtype, safe_sqrt
 from kerneljax.core.inputs import as_rows, check_same_features
 from kerneljax.kernels.pairs import as_vectors
-from kerneljax.linalg.distances import squared_distances
+from kerneljax.linalg.distances import difference, squared_distances
 
 _SAMPLE = 1000
 
@@ -24,7 +24,7 @@ def squared_distance(x: Any, y: Any) -> Array:
     x, y = jnp.asarray(x, float_dtype()), jnp.asarray(y, float_dtype())
     if x.shape != y.shape:
         raise ValueError(f"x has shape {x.shape} but y has shape {y.shape}.")
-    return jnp.sum((x - y) ** 2)
+    return jnp.sum(difference(x, y) ** 2)
 
 
 def distance(x: Any, y: Any) -> Array:

@@ -152,7 +152,7 @@ class MatchedPairs(Pairs):
 
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         x, y = self.vectors()
-        return jnp.sum(term((x - y) * scale), axis=1)
+        return jnp.sum(term(distances.difference(x, y) * scale), axis=1)
 
     def _squared_distances(self, scale: Array, rough: bool) -> Array:
         return self.sum_over_features(jnp.square, scale)

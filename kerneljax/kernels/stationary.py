@@ -119,7 +119,7 @@ class Matern(Stationary):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _matern(order: int, u: Array) -> Array:
     """The Matern kernel of `nu = order + 1/2`, in `u = s^2`."""
-    s = jnp.sqrt(u)
+    s = safe_sqrt(u)
     return (1 + s if order == 1 else 1 + s + u / 3) * decay(-s)
 
 

@@ -8,6 +8,8 @@ exact too.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ from kerneljax.core.arrays import (
 )
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
+from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import packed
 from kerneljax.linalg.jitter import least_jitter, solver_ladder
 from kerneljax.linalg.platform import device_bytes
@@ -147,7 +150,11 @@ def _solve(A: Array, factor: Triangle, B: Array) -> Array:
 
 
 _with_rule = functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-Reserve = functools.partial[None]
+Reserve = Callable[[int], None]
+
+
+def _again(function: Callable[..., Any], reserve: Reserve, *args: Any) -> Any:
+    return with_its_rule(functools.partial(function, reserve), *args)
 
 
 @_with_rule
@@ -163,12 +170,12 @@ def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     # The gradient in A is W = (a a^T - A^-1) / 2, with a = A^-1 r.
     (A, factor, R), (dA, _, dR) = primals, tangents
     reserve(2)
-    value, solution = _log_density(reserve, A, factor, R)
-    a = _as_solution(A, factor, R, solution)
+    value, solution = _again(_log_density, reserve, A, factor, R)
+    a = with_its_rule(_as_solution, A, factor, R, solution)
     rows, columns = packed.grid(len(R))
     # A broadcast fuses with what follows, where a product would be stored.
     outer = (jnp.multiply if R.shape[-1] == 1 else dot)(a[rows], a[columns].mT)
-    W = 0.5 * packed.multiplicity(A) * (outer - R.shape[-1] * _inverse(reserve, A, factor))
+    W = 0.5 * packed.multiplicity(A) * (outer - R.shape[-1] * _again(_inverse, reserve, A, factor))
     return (value, solution), (jnp.sum(W * dA) - jnp.sum(a * dR), jnp.zeros_like(solution))
 
 
@@ -181,7 +188,7 @@ def _as_solution(A: Array, factor: Triangle, B: Array, solution: Array) -> Array
 @_as_solution.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (A, factor, *_), (dA, _, dB, _) = primals, tangents
-    solution = _as_solution(*primals)
+    solution = with_its_rule(_as_solution, *primals)
     return solution, _solve(A, factor, dB - packed.symmetric_matvec(dA, solution))
 
 
@@ -193,7 +200,7 @@ def _inverse(_: Reserve, A: Array, factor: Triangle) -> Array:
 @_inverse.defjvp
 def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     reserve(5)
-    inverse = _inverse(reserve, *primals)
+    inverse = _again(_inverse, reserve, *primals)
     dense, dA = (packed.to_dense(tiles, symmetric=True) for tiles in (inverse, tangents[0]))
     return inverse, packed.from_dense(-dot(dot(dense, dA), dense), inverse.shape[1])
 
@@ -209,7 +216,7 @@ def _inverse_diagonal(reserve: Reserve, A: Array, factor: Triangle) -> Array:
 @_inverse_diagonal.defjvp
 def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     reserve(4)
-    inverse = _inverse(reserve, *primals)
+    inverse = _again(_inverse, reserve, *primals)
     dense, dA = (packed.to_dense(tiles, symmetric=True) for tiles in (inverse, tangents[0]))
     value = packed.diagonal(inverse)
     return value, -jnp.sum(dot(dense, dA) * dense, axis=1).reshape(value.shape)
@@ -223,7 +230,7 @@ def _factor_tiles(_: Reserve, A: Array, factor: Triangle) -> Array:
 @_factor_tiles.defjvp
 def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # dL = L Phi(L^-1 dA L^-T), where Phi keeps the lower triangle and halves its diagonal.
-    tiles = _factor_tiles(reserve, *primals)
+    tiles = _again(_factor_tiles, reserve, *primals)
     factor = primals[1].replace(tiles=tiles)
     inside = factor.whiten(factor.whiten(packed.to_dense(tangents[0], symmetric=True)).T)
     lower = jnp.tril(inside) - 0.5 * jnp.eye(len(inside)) * inside

@@ -15,8 +15,20 @@ from kerneljax.linalg.tiles import sum_rows
 _FEATURES_A_PASS = 12
 
 
-def sum_over_features(term: Callable[[Array], Array], a: Array, b: Array, scale: Array) -> Array:
+def difference(x: Array, y: Array) -> Array:
+    """`x - y`, exactly zero for equal values.
+
+    XLA may fuse the product that made `x` into the subtraction, unrounded. At a kink, the sign of
+    that residue would decide the gradient.
+    """
+    return (x - y) - jax.lax.stop_gradient(jnp.where(x == y, x - y, 0))
+
+
+def sum_over_features(
+    term: Callable[[Array], Array], a: Array, b: Array, scale: Array, *, rough: bool = True
+) -> Array:
     """`sum_k term((a[i, k] - b[j, k]) * scale[k])`, for a `term` that is zero at zero."""
+    subtract = difference if rough else jnp.subtract
     scale = jnp.broadcast_to(scale, a.shape[1:])
 
     def some_features(features: tuple[Array, Array], scale: Array) -> Array:
@@ -26,7 +38,7 @@ def sum_over_features(term: Callable[[Array], Array], a: Array, b: Array, scale:
             # A product with the identity is exact, and has to be stored.
             bt = inner(jnp.eye(len(bt), dtype=bt.dtype), bt.T) if len(bt) > 1 else bt
         # Subtracting first keeps 20000 and 20001 exactly 1 apart, whatever the scale.
-        terms = [term((at[k][:, None] - bt[k]) * scale[k]) for k in range(len(scale))]
+        terms = [term(subtract(at[k][:, None], bt[k]) * scale[k]) for k in range(len(scale))]
         return sum(terms[1:], terms[0])
 
     return sum_rows(some_features, (a.T, b.T), scale, _FEATURES_A_PASS)
@@ -44,7 +56,7 @@ def squared_distances(
     """
 
     def by_differences(a: Array, b: Array, scale: Array) -> Array:
-        return sum_over_features(jnp.square, a, b, scale)
+        return sum_over_features(jnp.square, a, b, scale, rough=rough)
 
     if a.shape[1] <= (tuning().rough_features if rough else tuning().direct_features):
         return by_differences(a, b, scale)

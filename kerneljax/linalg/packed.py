@@ -17,10 +17,9 @@ from kerneljax.linalg.platform import tuning
 def tile_side(n: int) -> int:
     """The side, a whole number of panels, that makes the factorisation of `n` rows cheapest."""
     most = next(side for largest, side in tuning().factor_tiles if n <= largest)
-    panel = tuning().panel
-    if n <= panel:
+    if n <= tuning().whole:
         return n
-    step = min(panel, most)
+    step = tuning().panel if tuning().panel < most else 16
     fewest = math.ceil(n / most)
     sides = [math.ceil(n / count / step) * step for count in range(fewest, fewest * 5 // 4 + 1)]
     # Padding costs its cube, and each further tile a little overhead.

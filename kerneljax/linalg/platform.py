@@ -18,6 +18,7 @@ class Tuning:
         tile: the side of a tile in a kernel product.
         sum_tile: the side of a tile in a sum, whose gradient keeps several tiles alive.
         factor_tiles: pairs of the largest n and the largest side of its Cholesky tiles.
+        whole: the largest matrix that goes to LAPACK or cuSOLVER in one call.
         panel: the width of the panels by which a diagonal tile is factorised.
         direct_features: up to this many features, distances come from differences.
         rough_features: the same for kernels with a kink at zero distance.
@@ -27,6 +28,7 @@ class Tuning:
     tile: int
     sum_tile: int
     factor_tiles: tuple[tuple[float, int], ...]
+    whole: int
     panel: int
     direct_features: int
     rough_features: int
@@ -39,6 +41,7 @@ _CPU = Tuning(
     tile=1024,
     sum_tile=512,
     factor_tiles=((384, 64), (700, 128), (2048, 288), (6000, 384), (float("inf"), 512)),
+    whole=96,
     panel=16,
     direct_features=4,
     rough_features=12,
@@ -49,6 +52,7 @@ _ACCELERATOR = Tuning(
     tile=8192,
     sum_tile=4096,
     factor_tiles=((float("inf"), 2048),),
+    whole=2048,
     panel=2048,
     direct_features=16,
     rough_features=16,

@@ -5,6 +5,9 @@ factorisation, and in loops, so that the compile time does not grow with n. The 
 derivatives; `cholesky.py` supplies those.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -43,60 +46,71 @@ class Triangle(Module):
         )
         return join(solution, len(B))
 
+    @jax.jit
     def forward(self, B: Array) -> Array:
         """`L^-1 B`, for `B` split into tiles."""
 
         def substitute(i: Array, Z: Array) -> Array:
-            rest = lax.fori_loop(
-                0, i, lambda k, R: R - dot(get(self.tiles, i, k), at(Z, k)), at(Z, i)
-            )
+            rest = _loop(0, i, lambda k, R: R - dot(get(self.tiles, i, k), at(Z, k)), at(Z, i))
             L, D = get(self.tiles, i, i), at(self.inverses, i)
             first = dot(D, rest)
             return put(Z, i, first + dot(D, rest - dot(L, first)))
 
-        return lax.fori_loop(0, len(B), substitute, B)
+        return _loop(0, len(B), substitute, B)
 
+    @jax.jit
     def backward(self, B: Array) -> Array:
         """`L^-T B`. It works on the transpose of `B`, so that no tile needs transposing."""
         T = len(B)
 
         def substitute(step: Array, Z: Array) -> Array:
             i = T - 1 - step
-            rest = lax.fori_loop(
-                i + 1, T, lambda k, R: R - dot(at(Z, k), get(self.tiles, k, i)), at(Z, i)
-            )
+            rest = _loop(i + 1, T, lambda k, R: R - dot(at(Z, k), get(self.tiles, k, i)), at(Z, i))
             L, D = get(self.tiles, i, i), at(self.inverses, i)
             first = dot(rest, D)
             return put(Z, i, first + dot(rest - dot(first, L), D))
 
-        return lax.fori_loop(0, T, substitute, B.mT).mT
+        return _loop(0, T, substitute, B.mT).mT
 
+    @jax.jit
     def inverse_transposed(self) -> Array:
         """The tiles of `L^-1`, each transposed: n^3 / 3 flops."""
         eye = jnp.eye(self.side, dtype=self.tiles.dtype)
 
-        def invert(U: Array, index: tuple[Array, Array]) -> tuple[Array, None]:
+        def invert(i: Array, j: Array, U: Array) -> Array:
             # In this order, the tiles still to be read as L have not yet been overwritten.
-            i, j = index
-            total = lax.fori_loop(
-                j, i, lambda k, S: S - inner(get(U, k, j), get(U, i, k)), eye * (i == j)
-            )
-            return put(U, position(i, j), inner(total, at(self.inverses, i))), None
+            total = _loop(j, i, lambda k, S: S - inner(get(U, k, j), get(U, i, k)), eye * (i == j))
+            return put(U, position(i, j), inner(total, at(self.inverses, i)))
 
-        return lax.scan(invert, self.tiles, packed.grid(len(self.inverses)))[0]
+        return _each_tile(invert, self.tiles)
 
+    @jax.jit
     def inverse_of_product(self) -> Array:
         """The lower tiles of `(L L^T)^-1`: 2 n^3 / 3 flops."""
         T, zero = len(self.inverses), jnp.zeros_like(self.inverses[0])
 
-        def multiply(U: Array, index: tuple[Array, Array]) -> tuple[Array, None]:
-            i, j = index
-            total = lax.fori_loop(i, T, lambda k, S: S + inner(get(U, k, i), get(U, k, j)), zero)
-            return put(U, position(i, j), total), None
+        def multiply(i: Array, j: Array, U: Array) -> Array:
+            total = _loop(i, T, lambda k, S: S + inner(get(U, k, i), get(U, k, j)), zero)
+            return put(U, position(i, j), total)
 
-        return lax.scan(multiply, self.inverse_transposed(), packed.grid(T))[0]
+        return _each_tile(multiply, self.inverse_transposed())
 
 
+def _loop(start: Any, stop: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
+    """`fori_loop`, without the loop if there is at most one trip: one tile compiles quickly."""
+    if isinstance(start, int) and isinstance(stop, int) and stop - start <= 1:
+        return body(start, state) if stop > start else state
+    return lax.fori_loop(start, stop, body, state)
+
+
+def _each_tile(body: Callable[[Any, Any, Array], Array], tiles: Array) -> Array:
+    """Update the tiles one by one, in the order in which they are stored."""
+    return _loop(
+        0, packed.count(tiles), lambda i, U: _loop(0, i + 1, lambda j, U: body(i, j, U), U), tiles
+    )
+
+
+@jax.jit
 def factorize(tiles: Array) -> Triangle:
     """The Cholesky factor of a packed matrix, in place: n^3 / 3 flops. NaN if there is none."""
     T, side = packed.count(tiles), tiles.shape[1]
@@ -106,10 +120,10 @@ def factorize(tiles: Array) -> Triangle:
 
         def reduced(tiles: Array, i: Array) -> Array:
             update = lambda k, C: C - inner(get(tiles, i, k), get(tiles, j, k))  # noqa: E731
-            return lax.fori_loop(0, j, update, get(tiles, i, j))
+            return _loop(0, j, update, get(tiles, i, j))
 
         corner = reduced(tiles, j)
-        L, D = _factorize_tile(corner)
+        L, D = _factorize_tile(corner, alone=T == 1)
         growth = jnp.max(jnp.diagonal(corner) * jnp.sum(D * D, axis=0))
 
         def below(i: Array, tiles: Array) -> Array:
@@ -119,10 +133,10 @@ def factorize(tiles: Array) -> Triangle:
             return put(tiles, position(i, j), X)
 
         tiles = put(tiles, position(j, j), L)
-        return lax.fori_loop(j + 1, T, below, tiles) if T > 1 else tiles, put(inverses, j, D)
+        return _loop(j + 1, T, below, tiles), put(inverses, j, D)
 
     inverses = jnp.zeros_like(tiles, shape=(T, side, side))
-    return Triangle(*lax.fori_loop(0, T, column, (tiles, inverses)))
+    return Triangle(*_loop(0, T, column, (tiles, inverses)))
 
 
 def _refine(X: Array, C: Array, L: Array, D: Array) -> Array:
@@ -130,10 +144,10 @@ def _refine(X: Array, C: Array, L: Array, D: Array) -> Array:
     return X + inner(C - inner(X, L), D)
 
 
-def _factorize_tile(A: Array) -> tuple[Array, Array]:
+def _factorize_tile(A: Array, alone: bool) -> tuple[Array, Array]:
     """`L` and `L^-1`. Eliminating on `A` stacked over the identity leaves `L` over `L^-T`."""
     side, width = len(A), tuning().panel
-    if side <= width:
+    if side <= width or (side <= tuning().whole and alone):
         return _factorize_panel(A)
 
     def eliminate(step: Array, M: Array) -> Array:
@@ -141,10 +155,11 @@ def _factorize_tile(A: Array) -> tuple[Array, Array]:
         done = lax.dynamic_slice_in_dim(M, start, width) * (jnp.arange(side) < start)
         C = lax.dynamic_slice_in_dim(M, start, width, axis=1) - inner(M, done)
         L, D = _factorize_panel(lax.dynamic_slice_in_dim(C, start, width))
-        return lax.dynamic_update_slice_in_dim(M, _refine(inner(C, D), C, L, D), start, axis=1)
+        panel = lax.dynamic_update_slice_in_dim(_refine(inner(C, D), C, L, D), L, start, axis=0)
+        return lax.dynamic_update_slice_in_dim(M, panel, start, axis=1)
 
     stacked = jnp.concatenate([A, jnp.eye(side, dtype=A.dtype)])
-    M = lax.fori_loop(0, side // width, eliminate, stacked)
+    M = _loop(0, side // width, eliminate, stacked)
     return jnp.tril(M[:side]), M[side:].T
 
 

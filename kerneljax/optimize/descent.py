@@ -14,6 +14,7 @@ from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, nan_unle
 from kerneljax.core.failure import Status
 from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import check_count
+from kerneljax.core.rules import with_its_rule
 from kerneljax.optimize.steppers import LBFGS, RUNNING, Evaluation, Optax, Stepper, choose
 
 Theta = dict[str, Array]
@@ -149,7 +150,7 @@ def _implicit(
 def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     # The gradient stays zero at a minimum, so H dtheta = -(the change in the gradient).
     objective, _, _, status, key = primals
-    theta, loss = _implicit(*primals)
+    theta, loss = with_its_rule(_implicit, *primals)
     x, unravel = ravel_pytree(theta)
 
     def value(objective: Traced, x: Array) -> Array:

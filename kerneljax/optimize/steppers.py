@@ -68,6 +68,7 @@ class _Line(NamedTuple):
     t: Array
     low: Array
     high: Array
+    noise: Array  # how much the loss moved over steps too short to move it
     trials: Array
     is_fresh: Array  # the direction is steepest descent
     met_nan: Array
@@ -85,7 +86,7 @@ class LBFGS(Stepper):
         # Without curvature to go by, a step of length one suits log-parameters at any loss scale.
         unit = safe_divide(gradient, jnp.max(jnp.abs(gradient), initial=0))
         direction = -jnp.where(fresh, safe_divide(unit, jnp.linalg.norm(unit)), ascent)  # pyright: ignore
-        loss, *bracket = (jnp.asarray(v, x.dtype) for v in (loss, 1, 0, jnp.inf))
+        loss, *bracket = (jnp.asarray(v, x.dtype) for v in (loss, 1, 0, jnp.inf, 0))
         flags = jnp.zeros((), int), jnp.asarray(fresh), jnp.asarray(False)
         return _Line(memory, x, loss, gradient, direction, *bracket, *flags)
 
@@ -112,13 +113,15 @@ class LBFGS(Stepper):
             t=jnp.select([jnp.isinf(high), low > 0], [longer, (low + high) / 2], shorter),
             low=low,
             high=high,
+            noise=jnp.maximum(line.noise, jnp.where(finite & (t < 1e-3), at.loss - line.loss, 0)),
             trials=line.trials + 1,
             met_nan=line.met_nan | ~finite,
         )
 
         # A search ends in vain once the decrease that it hopes for is lost in rounding.
         in_vain = ~decreased & ((-t * slope <= epsilon() * at.scale) | (line.trials >= 40))
-        little_promised = finite & (-slope <= epsilon() ** 0.5 * at.scale)
+        resolution = jnp.clip(10 * searching.noise, epsilon() ** 0.5 * at.scale, 1e-2 * at.scale)
+        little_promised = finite & (-slope <= resolution)
         is_convex = dot(x - line.x, gradient - line.gradient) > 0
         origin = choose(accepted, (x, at.loss, gradient), (line.x, line.loss, line.gradient))
         following = self._line(line.memory, *origin, ~(accepted & is_convex))

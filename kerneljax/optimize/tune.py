@@ -73,7 +73,7 @@ def tune(
         **data: passed on to the loss, such as `mask=` or `sample_weight=`.
 
     >>> x = np.linspace(0, 60_000, 50)
-    >>> y = 1e6 + 100 * np.sin(x / 5000) + 10 * np.cos(x)
+    >>> y = 1e6 + 100 * np.sin(x / 5000) + np.random.default_rng(0).normal(0, 10, 50)
     >>> gp = kj.tune(kj.GP(1.0 * kj.RBF()), x, y).params
     >>> bool(np.abs(gp.condition(x, y).predict(x) - y).max() < 30)
     True

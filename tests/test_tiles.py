@@ -1,0 +1,84 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+import kerneljax as kj
+from kerneljax.linalg import platform
+from tests.helpers import close, normal, scratch_bytes
+from tests.zoo import Gibbs
+
+
+@pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (2311, 1531, 3), (3, 40001, 7)])
+def test_matvec_is_the_dense_product(n, m, d, dtype):
+    X, Y, V = normal(n, d), normal(m, d, seed=1), normal(m, 2, seed=2)
+    expected = np.exp(-cdist(X, Y, "sqeuclidean") / (2 * 1.3**2)) @ V
+    tolerance = 1e-5 if dtype == "float32" else 1e-12
+    close(kj.RBF(1.3).matvec(X, Y, V), expected, tolerance)
+    close(kj.RBF(1.3).matvec(X, Y, V[:, 0]), expected[:, 0], tolerance)
+
+
+def test_matvec_gradients_are_the_dense_ones():
+    arguments = (
+        kj.Matern([0.7] * 6) + Gibbs(0.3),
+        normal(1100, 6),
+        normal(1201, 6, seed=1),
+        normal(1201),
+    )
+    tiled = jax.grad(lambda k, X, Y, v: jnp.sum(k.matvec(X, Y, v) ** 2), (0, 1, 2, 3))
+    dense = jax.grad(lambda k, X, Y, v: jnp.sum((k(X, Y) @ v) ** 2), (0, 1, 2, 3))
+    jax.tree.map(close, jax.jit(tiled)(*arguments), jax.jit(dense)(*arguments))
+
+
+def test_v_must_match_y():
+    with pytest.raises(ValueError, match=r"v has shape \(3,\) but Y has shape \(4, 1\)"):
+        kj.RBF().matvec(np.ones(3), np.ones(4), np.ones(3))
+
+
+def test_a_warp_runs_once_a_point():
+    seen = []
+
+    def warp(x):
+        jax.debug.callback(lambda x: seen.append(1), x)
+        return x
+
+    x = normal(100)
+    with platform.tuned(dataclasses.replace(platform.tuning(), tile=16)):
+        jax.block_until_ready(kj.RBF().warp(warp).matvec(x, x, x))
+    jax.effects_barrier()
+    assert len(seen) == 200
+
+
+def test_a_sum_of_bandwidths_computes_distances_once():
+    def products(k):
+        return str(jax.make_jaxpr(k)(normal(5, 50))).count("dot_general")
+
+    assert products(sum(0.5 * kj.RBF(s) for s in (1, 2, 3, 4))) == products(kj.RBF()) > 0
+
+
+@pytest.mark.float32
+class TestMemory:
+    @staticmethod
+    def shape(*sizes):
+        return jax.ShapeDtypeStruct(sizes, np.float32)
+
+    @pytest.mark.parametrize(("kernel", "d"), [(kj.Matern(), 3), (kj.RBF(), 64), (Gibbs(0.3), 10)])
+    def test_matvec_and_its_gradient(self, kernel, d):
+        step = jax.value_and_grad(lambda k, X, v: jnp.sum(k.matvec(X, X, v) ** 2), (0, 2))
+        assert scratch_bytes(step, kernel, self.shape(200_000, d), self.shape(200_000)) < 200e6
+
+    def test_variances_at_many_points(self):
+        post = kj.GP(kj.RBF()).condition(normal(500, 2), normal(500))
+        assert scratch_bytes(post.mean_and_variance, self.shape(200_000, 2)) < 30e6
+
+    def test_four_bandwidths_on_images(self):
+        k, X = sum(kj.RBF(s) for s in (1, 2, 4, 8)), self.shape(512, 784)
+        assert scratch_bytes(jax.grad(lambda X, Y: kj.mmd2(k, X, Y)), X, X) < 40e6
+
+    def test_likelihood_gradient(self):
+        gp, n = kj.GP(kj.RBF([1.0] * 8) + kj.Matern()), 4211
+        step = jax.value_and_grad(kj.GP.loss)
+        assert scratch_bytes(step, gp, self.shape(n, 8), self.shape(n)) < 3 * n * n * 4
