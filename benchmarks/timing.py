@@ -10,7 +10,7 @@ import pandas as pd
 
 
 def seconds(function, *args, budget=2.0, warm=True):
-    """The median time of warm calls, and a result. Repeats for `budget` seconds, 3 times or more."""
+    """The median time of warm calls, repeated for `budget` seconds, and a result."""
     if warm:
         jax.block_until_ready(function(*args))
     time.sleep(0.3)  # BLAS and OpenMP threads of the previous contestant spin for a while
@@ -33,9 +33,8 @@ def duration(t):
 
 def header(title):
     print(f"\n### {title}\n")
-    print(
-        "| Work | kerneljax | Peers | Ratio | Target | Accuracy, memory |\n|---|---|---|---|---|---|"
-    )
+    print("| Work | kerneljax | Peers | Ratio | Target | Accuracy, memory |")
+    print("|---" * 6 + "|")
 
 
 def row(work, ours, peers, target, note=""):

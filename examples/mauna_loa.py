@@ -49,5 +49,6 @@ panels["all"].plot(year, ppm, "k.", markersize=2, label="monthly means")
 panels["all"].legend(loc="upper left")
 for name in kernel.names:
     plot_band(panels[name], *posterior.component(name).mean_and_variance(grid), name)
+panels["seasonal"].set_xlim(1998, 2006)
 figure.savefig("mauna_loa.png", dpi=120)
 print("wrote mauna_loa.png")

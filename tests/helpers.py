@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 
@@ -38,3 +39,35 @@ def padded(array, extra=7, fill=np.nan):
     rubbish = np.full((extra, *array.shape[1:]), fill)
     mask = np.r_[np.zeros(2, bool), np.ones(len(array), bool), np.zeros(extra - 2, bool)]
     return np.concatenate([rubbish[:2], array, rubbish[2:]]), mask
+
+
+def check_transforms(build, same_in_both_dtypes=True):
+    """`build()` gives a scalar function and a point. The oracle is float64 finite differences."""
+
+    def everything(f, x):
+        def derivatives(x):
+            value, gradient = jax.value_and_grad(f)(x)
+            return gradient, (value, gradient)
+
+        def at(x):
+            hessian, (value, gradient) = jax.jacfwd(derivatives, has_aux=True)(x)
+            return value, gradient, hessian, jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
+
+        batched = jax.jit(jax.vmap(at))
+        return lambda x: [np.asarray(v)[0] for v in batched(jnp.stack([x, x + 0.05]))]
+
+    f, x = build()
+    evaluate = everything(f, x)
+    expected = value, gradient, hessian, slope = evaluate(x)
+    close(value, f(x))
+    close(gradient, differences(lambda x: evaluate(x)[0], x), 1e-6)
+    close(hessian, differences(lambda x: evaluate(x)[1], x), 1e-6)
+    close(slope, gradient.sum())
+    with jax.enable_x64(False):
+        f, single = build()
+        results = everything(f, single)(jnp.asarray(x, jnp.float32))
+    for result, exact in zip(results, expected, strict=True):
+        assert result.dtype == np.float32
+        assert np.isfinite(result).all()
+        if same_in_both_dtypes:
+            close(result, exact, 1e-3)

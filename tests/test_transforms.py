@@ -7,42 +7,10 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import kerneljax as kj
-from tests.helpers import close, differences, normal, padded, regression
+from tests.helpers import check_transforms, close, differences, normal, padded, regression
 from tests.zoo import KERNELS, MODELS, RANDOM
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
-
-
-def check_transforms(build, same_in_both_dtypes=True):
-    """`build()` gives a scalar function and a point. The oracle is float64 finite differences."""
-
-    def everything(f, x):
-        def derivatives(x):
-            value, gradient = jax.value_and_grad(f)(x)
-            return gradient, (value, gradient)
-
-        def at(x):
-            hessian, (value, gradient) = jax.jacfwd(derivatives, has_aux=True)(x)
-            return value, gradient, hessian, jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
-
-        batched = jax.jit(jax.vmap(at))
-        return lambda x: [np.asarray(v)[0] for v in batched(jnp.stack([x, x + 0.05]))]
-
-    f, x = build()
-    evaluate = everything(f, x)
-    expected = value, gradient, hessian, slope = evaluate(x)
-    close(value, f(x))
-    close(gradient, differences(lambda x: evaluate(x)[0], x), 1e-6)
-    close(hessian, differences(lambda x: evaluate(x)[1], x), 1e-6)
-    close(slope, gradient.sum())
-    with jax.enable_x64(False):
-        f, single = build()
-        results = everything(f, single)(jnp.asarray(x, jnp.float32))
-    for result, exact in zip(results, expected, strict=True):
-        assert result.dtype == np.float32
-        assert np.isfinite(result).all()
-        if same_in_both_dtypes:
-            close(result, exact, 1e-3)
 
 
 @pytest.mark.parametrize("name", KERNELS)

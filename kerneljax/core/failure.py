@@ -34,6 +34,9 @@ class Status(enum.IntEnum):
     TOO_FEW_ROWS = enum.auto()
     OUT_OF_STEPS = enum.auto()
     STALLED = enum.auto()
+    INSEPARABLE = enum.auto()
+    SINGLE_CLASS = enum.auto()
+    INDEFINITE_KERNEL = enum.auto()
 
 
 _MESSAGES = {
@@ -56,6 +59,12 @@ _MESSAGES = {
     ),
     Status.TOO_FEW_ROWS: "The mask or the weights leave too few rows.",
     Status.OUT_OF_STEPS: "Not converged after {steps} steps. Raise max_steps, or scale the inputs.",
+    Status.INSEPARABLE: "No hard margin separates the classes. Pass a finite C.",
+    Status.SINGLE_CLASS: "The rows that count hold one class only; a classifier needs two.",
+    Status.INDEFINITE_KERNEL: (
+        "The kernel is not positive semi-definite on these points, so the problem is not convex. "
+        "Test it with kj.testing.check_kernel."
+    ),
     Status.STALLED: (
         "No further progress was possible after {steps} steps, though this is no minimum: the "
         "loss may be NaN, noisy or not smooth nearby.{x64}"
