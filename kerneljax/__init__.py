@@ -7,6 +7,7 @@ from kerneljax.core.module import Module, fixed
 from kerneljax.core.parameters import parameter_table, unconstrain
 from kerneljax.kernels.algebra import Custom, Product, Sum
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
+from kerneljax.kernels.discrepancy import Energy, InverseMultiquadric, MultiscaleRBF
 from kerneljax.kernels.distance import distance, median_distance, squared_distance
 from kerneljax.kernels.dot_product import Constant, Linear, Polynomial
 from kerneljax.kernels.stationary import (
@@ -17,14 +18,22 @@ from kerneljax.kernels.stationary import (
     RationalQuadratic,
     Stationary,
 )
+from kerneljax.kernels.stein import Stein
 from kerneljax.linalg.cholesky import Cholesky
+from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.exact import GP
 from kerneljax.models.gp.posterior import Posterior
 from kerneljax.models.ridge import KernelRidge
 from kerneljax.optimize.minimize import Result, minimize
 from kerneljax.optimize.tune import tune
-from kerneljax.stats.mmd import mmd2
+from kerneljax.stats.hsic import alignment, cka, dhsic, hsic
+from kerneljax.stats.ksd import ksd, ksd_test
+from kerneljax.stats.mmd import feature_mmd2, mmd2
+from kerneljax.stats.permutation_tests import hsic_test, mmd_test
+from kerneljax.stats.power import mmd2_variance, mmd_power
+from kerneljax.stats.selection import hsic_select
+from kerneljax.stats.significance import TestResult
 
 __all__ = [
     "GP",
@@ -34,7 +43,9 @@ __all__ = [
     "ConvergenceWarning",
     "Custom",
     "DataScale",
+    "Energy",
     "Info",
+    "InverseMultiquadric",
     "Kernel",
     "KernelExpansion",
     "KernelRidge",
@@ -42,6 +53,7 @@ __all__ = [
     "Linear",
     "Matern",
     "Module",
+    "MultiscaleRBF",
     "NumericalError",
     "Periodic",
     "Polynomial",
@@ -51,15 +63,30 @@ __all__ = [
     "Result",
     "Stationary",
     "Status",
+    "Stein",
     "Sum",
+    "TestResult",
     "TileKernel",
+    "alignment",
+    "cka",
     "data",
+    "dhsic",
     "distance",
+    "feature_mmd2",
     "fixed",
+    "hsic",
+    "hsic_select",
+    "hsic_test",
     "interval",
+    "ksd",
+    "ksd_test",
+    "mean_embedding",
     "median_distance",
     "minimize",
     "mmd2",
+    "mmd2_variance",
+    "mmd_power",
+    "mmd_test",
     "parameter_table",
     "positive",
     "squared_distance",
@@ -67,4 +94,5 @@ __all__ = [
     "testing",
     "tune",
     "unconstrain",
+    "witness",
 ]

@@ -106,6 +106,7 @@ class TestTheCastToFloat32:
             lambda k, x, y: k(x),
             lambda k, x, y: k(x.astype(int)),
             lambda k, x, y: kj.GP(k).condition(x, y),
+            lambda k, x, y: kj.median_distance(x),
             lambda k, x, y: kj.KernelRidge(k).fit(x, y),
             lambda k, x, y: kj.mmd2(k, x, x + 5),
             lambda k, x, y: kj.tune(kj.GP(k), x, y),

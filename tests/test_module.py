@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import chex
@@ -150,3 +151,26 @@ def test_new_values_compile_once_and_call_no_host(compiles):
     assert not compiles
     assert len(jax.live_arrays()) <= arrays + 5
     assert "callback" not in str(jax.make_jaxpr(use)(0.5))
+
+
+def test_closures_that_differ_only_in_a_derivative_rule_are_told_apart():
+    @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+    def reverse(strength, x):
+        return x
+
+    reverse.defvjp(lambda strength, x: (x, None), lambda strength, _, g: (-strength * g,))
+
+    def slope(strength):
+        return jax.grad(lambda x: kj.Linear().warp(lambda x: reverse(strength, x)).pair(x, 3.0))(
+            1.0
+        )
+
+    assert [slope(1.0), slope(5.0)] == [-3, -15]
+
+
+def test_a_function_inside_a_network_is_not_stale():
+    state = {"scale": 2.0}
+    k = kj.Linear().warp(eqx.nn.Lambda(lambda x: state["scale"] * x))
+    assert k.pair(1, 1) == 4
+    state["scale"] = 3.0
+    assert k.pair(1, 1) == 9

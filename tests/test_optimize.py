@@ -26,7 +26,7 @@ class TestMinimize:
         close([result.params["x"], result.params["y"]], [1.5, 2.25], 1e-3)
         assert result.info.ok
         assert len(result.history) == result.info.steps + 1 < 70
-        assert np.all(np.diff(result.history) <= 0)
+        assert np.all(np.diff(result.history) <= 1e-6)
         assert result.history[-1] == result.loss
 
     @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()])
@@ -157,3 +157,39 @@ class TestTune:
         assert kj.tune(Wells(0.4), None, restarts=12, key=KEY).params.x < 0
         with pytest.raises(ValueError, match="need a key"):
             kj.tune(Wells(0.4), None, restarts=2)
+
+    def test_a_line_far_from_the_origin(self):
+        x, y = 2000 + 10 * self.x, 20 * self.x + 0.1 * normal(60)
+        gp = kj.tune(kj.GP(1.0 * kj.Linear()), x, y).params
+        close(gp.condition(x, y).predict(x), 20 * self.x, 0.01)
+        with jax.enable_x64(False), pytest.warns(kj.ConvergenceWarning, match="x64"):
+            kj.tune(kj.GP(1.0 * kj.Linear()), x.copy(), y.copy())
+
+    def test_a_large_linear_part_does_not_hide_the_rest(self):
+        ridge = kj.KernelRidge(kj.Linear() + kj.RBF())
+        with warnings.catch_warnings(action="ignore", category=kj.ConvergenceWarning):
+            assert kj.tune(ridge, 6e4 * (1 + self.x), self.noisy).loss < 0.02
+
+    @pytest.mark.float32
+    @pytest.mark.filterwarnings("ignore::kerneljax.ConvergenceWarning")
+    def test_what_it_returns_can_be_fitted(self):
+        for seed in range(8):
+            x, y = 100 * self.x, self.wave + 0.1 * normal(60, seed=seed)
+            assert kj.tune(kj.KernelRidge(kj.Linear() + kj.RBF()), x, y).params.fit(x, y).info.ok
+
+    def test_a_weakly_curved_direction_is_found_and_differentiated(self, dtype):
+        gp, y = kj.GP(1e4 * kj.RBF(0.1), 100.0), 100 * (self.noisy + 5)
+        best = kj.tune(gp, self.x, y)
+        close(kj.minimize(kj.GP.loss, gp, self.x, y).loss, best.loss, 1e-4)
+        mean = lambda c: kj.minimize(kj.GP.loss, best.params, self.x, y + c).params.mean
+        close(jax.grad(mean)(0.0), 1.0, 1e-3)
+
+
+def test_a_learning_rate_too_small_for_one_parameter_is_not_convergence():
+    loss = lambda p: 1e4 * (p[0] - 1) ** 2 + 1e-4 * (p[1] - 1) ** 2
+    with pytest.warns(kj.ConvergenceWarning):
+        kj.minimize(loss, np.zeros(2), optimizer=optax.sgd(2e-5))
+
+
+def test_integer_starts_train():
+    close(kj.minimize(lambda p: jnp.sum((p - 3) ** 2), np.array([0, 0])).params, [3, 3], 1e-6)

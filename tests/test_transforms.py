@@ -22,7 +22,7 @@ def test_kernel(name):
 
         def f(x):
             theta, stretch = unravel(x)
-            return jnp.sum(W * rebuild(theta)(stretch * X))
+            return jnp.sum(W * rebuild(theta)(X + jnp.sin(stretch * X)))
 
         return f, x
 

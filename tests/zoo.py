@@ -36,6 +36,10 @@ KERNELS = {
     "normalize": lambda: kj.Polynomial(2, offset=0.6).normalize(),
     "modulate_select": lambda: kj.RBF(0.8).select([1]).modulate(lambda x: jnp.cos(x[0])),
     "warp": lambda: kj.RBF(0.4).warp(mlp()),
+    "multiscale": lambda: kj.MultiscaleRBF(1.3, n_scales=7),
+    "multiquadric": lambda: kj.InverseMultiquadric([0.7, 1.9]),
+    "energy": kj.Energy,
+    "stein": lambda: kj.Stein(kj.RBF([0.7, 1.9]), score=lambda x: -(x**3)),
     "pair_only": lambda: Gibbs(0.3),
     "custom": lambda: kj.Custom(lambda p, x, y: jnp.exp(p * x @ y), 0.3),
 }
@@ -67,6 +71,9 @@ MODELS = {
     "ridge": _ridge,
     "ridge_loss": lambda k, X, y, mask: kj.KernelRidge(k, 0.3).loss(X, y, mask=mask),
     "mmd": lambda k, X, y, mask: kj.mmd2(k, X, 0.5 * X + y[:, None], mask_x=mask, mask_y=mask),
+    "mmd_power": lambda k, X, y, mask: kj.mmd_power(k, X, X + y[:, None], mask_x=mask, mask_y=mask),
+    "hsic": lambda k, X, y, mask: kj.hsic(k, kj.RBF(0.6), X, y, mask=mask),
+    "ksd": lambda k, X, y, mask: kj.ksd(k, lambda x: 1 - x, X + y[:, None], mask=mask),
 }
 # Their random numbers depend on the dtype.
 RANDOM = {"draw"}

@@ -67,7 +67,7 @@ _MESSAGES = {
     ),
     Status.STALLED: (
         "No further progress was possible after {steps} steps, though this is no minimum: the "
-        "loss may be NaN, noisy or not smooth nearby.{x64}"
+        "loss may be noisy, not smooth, or NaN nearby, as at an ill-conditioned matrix.{x64}"
     ),
 }
 

@@ -29,10 +29,13 @@ class Constraint:
     high: float = math.inf
     includes_low: bool = False
     max_ndim: int | None = None
+    maskable: bool = False
 
     def holds(self, value: Any) -> Any:
         above = value >= self.low if self.includes_low else value > self.low
-        return above & (value < self.high)
+        return (above & (value < self.high)) | (
+            (value != value) & (self.maskable and value.ndim > 0)
+        )
 
     def to_free(self, value: Array) -> Array:
         if self.high < math.inf:
@@ -59,18 +62,23 @@ REAL = Constraint()
 
 
 def positive(
-    default: Any = dataclasses.MISSING, *, allow_zero: bool = False, max_ndim: int | None = None
+    default: Any = dataclasses.MISSING,
+    *,
+    allow_zero: bool = False,
+    max_ndim: int | None = None,
+    maskable: bool = False,
 ) -> Any:
     """A trainable field that stays above zero; optimisers move its logarithm.
 
-    `max_ndim=0` admits scalars only, and `max_ndim=1` vectors too.
+    `max_ndim=0` admits scalars only, and `max_ndim=1` vectors too. A `maskable` vector has one
+    entry a data row, and may be NaN in rows that will be masked.
 
     >>> class Decay(kj.Module):
     ...     rate: jax.Array = kj.positive(default=2.0)
     >>> Decay()
     Decay(rate=2)
     """
-    constraint = Constraint(0.0, includes_low=allow_zero, max_ndim=max_ndim)
+    constraint = Constraint(0.0, includes_low=allow_zero, max_ndim=max_ndim, maskable=maskable)
     return eqx.field(default=default, metadata={"constraint": constraint})
 
 

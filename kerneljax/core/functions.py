@@ -6,6 +6,8 @@ traces it afresh, into a `Traced`: what it closed over becomes leaves, and its p
 by structure, so that an equal program finds the code that is already compiled.
 """
 
+import inspect
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -13,7 +15,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
 from jaxtyping import PyTree
 
 T = TypeVar("T")
@@ -30,13 +32,15 @@ class Foreign(eqx.Module):
     def wrap(cls, tree: PyTree) -> PyTree:
         if all(eqx.is_array(leaf) for leaf in jax.tree.leaves(tree)):
             return tree
-        arrays, rest = eqx.partition(tree, eqx.is_array)
+        is_dynamic = lambda node: eqx.is_array(node) or _is_closure(node)  # noqa: E731
+        arrays, rest = eqx.partition(tree, is_dynamic, is_leaf=_is_closure)
         others, structure = jax.tree.flatten(rest)
         return cls(arrays, tuple(others), structure)
 
     def unwrap(self) -> Any:
         """The module as it was given, with the present values of its arrays."""
-        return eqx.combine(self.arrays, jax.tree.unflatten(self.structure, self.others))
+        rest = jax.tree.unflatten(self.structure, self.others)
+        return eqx.combine(self.arrays, rest, is_leaf=_is_closure)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.unwrap()(*args, **kwargs)
@@ -47,7 +51,21 @@ class Foreign(eqx.Module):
         return getattr(self.unwrap(), name)
 
     def __repr__(self) -> str:
-        return f"{type(self.arrays).__name__}(...)"
+        module = self.unwrap()
+        return getattr(module, "__name__", f"{type(module).__name__}(...)")
+
+
+def is_library_function(function: Any) -> bool:
+    """Whether it is one of JAX's or Equinox's own, such as `jnp.tanh`, which holds no state."""
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    if package == "equinox":
+        return inspect.isfunction(function) and function.__closure__ is None
+    name = getattr(function, "__name__", "")
+    return any(getattr(module, name, None) is function for module in (jax.numpy, jax.nn))
+
+
+def _is_closure(node: Any) -> bool:
+    return isinstance(node, Closure | Captured)
 
 
 class Program:
@@ -82,7 +100,30 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
     constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
     origin = getattr(function, "__code__", None)
+    if _fingerprint(closed.jaxpr).has_users_rule:
+        origin = origin, _pullback_fingerprint(closed)
     return Traced(constants, Program(closed, jax.tree.structure(outputs), origin))
+
+
+def _pullback_fingerprint(closed: ClosedJaxpr) -> Hashable:
+    """What tells apart two programs that differ only in their custom derivative rules."""
+    shapes = [
+        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype)
+        for v in (*closed.jaxpr.constvars, *closed.jaxpr.invars)
+    ]  # pyright: ignore
+
+    def gradient(*inputs: Any) -> Any:
+        def total(inputs: Any) -> Any:
+            n = len(closed.consts)
+            outputs = jax.core.eval_jaxpr(closed.jaxpr, inputs[:n], *inputs[n:])  # pyright: ignore
+            return sum((x.sum() for x in outputs if eqx.is_inexact_array(x)), 0.0)
+
+        return jax.grad(total, allow_int=True)(inputs)
+
+    try:
+        return _by_value(jax.make_jaxpr(gradient)(*shapes))
+    except (ValueError, TypeError, NotImplementedError):  # it has no gradient, or a traced rule
+        return object()
 
 
 class Closure(eqx.Module):
@@ -161,11 +202,18 @@ def _split_call(args: tuple, kwargs: dict) -> tuple[list[Any], Hashable]:
 class _Fingerprint(frozenset):
     """A one-element set around a nested tuple: unlike the tuple, it caches its hash."""
 
+    has_users_rule = False
 
-_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
+)
 
 
-def _fingerprint(jaxpr: Jaxpr) -> Hashable:
+_fingerprints: weakref.WeakKeyDictionary[Any, _Fingerprint] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(jaxpr: Jaxpr) -> _Fingerprint:
     if jaxpr in _fingerprints:
         return _fingerprints[jaxpr]
     numbers: dict[Any, int] = {}
@@ -176,6 +224,7 @@ def _fingerprint(jaxpr: Jaxpr) -> Hashable:
         return numbers.setdefault(atom, len(numbers)), atom.aval
 
     lines: list[Hashable] = [tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
+    has_users_rule = any(_fingerprint(inner).has_users_rule for inner in subjaxprs(jaxpr))
     for equation in jaxpr.eqns:
         parameters = equation.params.items()
         if equation.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
@@ -185,10 +234,13 @@ def _fingerprint(jaxpr: Jaxpr) -> Hashable:
                 for key, value in parameters
                 if isinstance(value, ClosedJaxpr)
             ]
+            sources = [source for _, (_, source) in parameters]
+            has_users_rule |= not all(any(p in s for p in _LIBRARIES) for s in sources)
         atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
         lines.append((equation.primitive, atoms, _by_value(list(parameters))))
     lines.append(tuple(map(name, jaxpr.outvars)))
     _fingerprints[jaxpr] = fingerprint = _Fingerprint([tuple(lines)])
+    fingerprint.has_users_rule = has_users_rule
     return fingerprint
 
 

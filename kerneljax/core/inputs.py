@@ -58,7 +58,9 @@ def as_rows(X: Any, name: str = "X", mask: Any = None, mask_name: str = "mask") 
     if mask is not None:
         mask = jnp.asarray(mask)
         values = _fill_masked(values, mask)
-    columns = tuple(map(str, X.columns)) if hasattr(X, "columns") else None
+    columns = (
+        tuple(str(column) for leaf in leaves for column in getattr(leaf, "columns", ())) or None
+    )
     return Rows(name, values, mask, columns, rounding)
 
 
@@ -74,7 +76,8 @@ def as_values(values: Any, name: str, rows: Rows, *, max_ndim: int = 2) -> Array
             f"Pass {name} as {expected}."
         )
     cast = _cast(array, name, rows.mask)
-    if not is_traced((array, rows.mask)) and array.dtype != cast.dtype:
+    # Models subtract the mean from their targets, so those need their variation intact.
+    if name == "y" and not is_traced((array, rows.mask)) and array.dtype != cast.dtype:
         kept = slice(None) if rows.mask is None else np.asarray(rows.mask)
         exact, error = array[kept].astype(np.float64), array[kept] - cast[kept].astype(np.float64)
         if len(exact) and np.any(error.std(0) > 0.05 * exact.std(0) + 1e-12 * np.abs(exact).max(0)):
@@ -91,14 +94,32 @@ def as_weights(weights: Any, name: str, rows: Rows) -> Array | None:
     """Non-negative weights, zero where masked; None if there are neither weights nor a mask."""
     if weights is None:
         return None if rows.mask is None else rows.mask.astype(float_dtype())
-    if not is_traced(weights):
-        weights = _cast(_as_numbers(weights, name), name, None, check=False)
     values = as_values(weights, name, rows, max_ndim=1)
     if is_traced(values):
         return values * jnp.where(values < 0, jnp.nan, 1)
     if (smallest := np.min(np.asarray(values))) < 0:
         raise ValueError(f"{name} must be non-negative, but its least entry is {smallest:g}.")
     return values
+
+
+def check_cast_against(rows: Rows, length: Any = None) -> None:
+    """Raise if the cast moved rows apart by much of `length`, by default each feature's spread."""
+    if rows.rounding is None or is_traced((rows.values, length)):
+        return
+    kept = slice(None) if rows.mask is None else np.asarray(rows.mask)
+    for leaf, error in zip(jax.tree.leaves(rows.values), rows.rounding, strict=True):
+        if error is not None:
+            moved = np.ptp(error[kept], axis=0)
+            scale = (
+                np.asarray(leaf, np.float64)[kept].std(axis=0)
+                if length is None
+                else np.asarray(length)
+            )
+            if np.any(moved > 4e-3 * scale):
+                raise NumericalError(
+                    f"The cast to float32 moves {rows.name} by up to {moved.max():.3g}, too much "
+                    f"beside its spread. Subtract an offset from {rows.name}. {USE_X64}"
+                )
 
 
 def check_count(value: Any, name: str, least: int = 1) -> int:
@@ -123,7 +144,7 @@ def check_same_features(
 
 
 def shape_of(values: PyTree) -> Any:
-    return jax.tree.map(lambda leaf: leaf.shape, values)
+    return jax.tree.map(np.shape, values)
 
 
 def _point_shapes(values: PyTree) -> Any:
@@ -179,12 +200,12 @@ def _as_mask(mask: Any, name: str, of: str, shape: tuple[int, ...]) -> Any:
     return array.astype(bool)
 
 
-def _cast(array: Any, name: str, mask: Any, check: bool = True) -> Any:
+def _cast(array: Any, name: str, mask: Any) -> Any:
     """`array` in the working dtype, copied if the user could still change it."""
     with np.errstate(over="ignore"):
         is_ready = isinstance(array, jax.Array) and array.dtype == float_dtype()
         cast = array if is_ready and not array.weak_type else array.astype(float_dtype())
-    if not check or is_traced((cast, mask)):
+    if is_traced((cast, mask)):
         return cast
     finite = np.isfinite(np.asarray(cast))
     if finite.all():

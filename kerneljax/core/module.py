@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import float_dtype, is_traced, nan_unless
 from kerneljax.core.fields import REAL, Constraint, static
-from kerneljax.core.functions import Closure, Foreign
+from kerneljax.core.functions import Captured, Closure, Foreign, is_library_function
 
 T = TypeVar("T")
 
@@ -154,8 +154,9 @@ def as_parameter(name: str, value: Any, constraint: Constraint = REAL) -> Array:
         if array.dtype.kind in "OUSMmc":
             raise TypeError(f"{name} must be a real number or an array of them, not {value!r}.")
         array = array.astype(float_dtype())
-        if not np.all(constraint.holds(array)):
-            raise ValueError(f"{name} must be {constraint}, but is {describe(array)}.")
+        if not np.all(holds := constraint.holds(array)):
+            found = f"has the entry {array[~holds][0]:g}" if array.ndim else f"is {array:g}"
+            raise ValueError(f"{name} must be {constraint}, but {found}.")
     if constraint.max_ndim is not None and array.ndim > constraint.max_ndim:
         expected = "a scalar or a vector" if constraint.max_ndim else "a scalar"
         raise ValueError(f"{name} must be {expected}, but has shape {array.shape}.")
@@ -172,12 +173,12 @@ def is_numeric(value: Any) -> bool:
 
 def _as_subtree(name: str, value: Any) -> PyTree:
     """`value` as a pytree that has array leaves only."""
-    if value is None or isinstance(value, Module | Closure | Foreign):
+    if value is None or isinstance(value, Module | Closure | Captured | Foreign):
         return value
     if isinstance(value, Fixed):
         raise TypeError(f"Single entries of {name} cannot be fixed: wrap the whole field in fixed.")
-    if isinstance(value, np.ndarray | jax.Array) and not eqx.is_inexact_array(value):
-        return jnp.asarray(value)  # indices and keys
+    if eqx.is_array(value) and not jnp.issubdtype(value.dtype, jnp.number):
+        return jnp.asarray(value)  # flags and keys
     if is_numeric(value):
         return as_parameter(name, value)
     if type(value) in (tuple, list, dict):
@@ -186,11 +187,12 @@ def _as_subtree(name: str, value: Any) -> PyTree:
         )
     if jax.tree_util.all_leaves([value]):
         if isinstance(value, Callable):
-            return Closure(value)
+            return Foreign.wrap(value) if is_library_function(value) else Closure(value)
         raise TypeError(
             f"{name} holds {value!r}, which is not an array. Declare the field with kj.static()."
         )
-    return Foreign.wrap(value)
+    is_users = lambda leaf: inspect.isfunction(leaf) and not is_library_function(leaf)  # noqa: E731
+    return Foreign.wrap(jax.tree.map(lambda leaf: Closure(leaf) if is_users(leaf) else leaf, value))
 
 
 def describe(value: Any) -> str:

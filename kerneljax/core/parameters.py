@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_float
@@ -55,7 +56,9 @@ def _with_arrays(tree: PyTree) -> PyTree:
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
         if isinstance(node, Fixed):
             return Fixed(_with_arrays(node.value)) if isinstance(node.value, float | list) else node
-        if isinstance(node, bool) or (eqx.is_array(node) and not is_float(node)):
+        if isinstance(node, bool) or (
+            eqx.is_array(node) and not jnp.issubdtype(node.dtype, jnp.number)
+        ):
             return node
         return as_parameter(name, node) if is_numeric(node) else node
 

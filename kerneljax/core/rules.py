@@ -21,10 +21,13 @@ def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
     def shifted(sign: int, f: Any, pair: tuple[Any, Any]) -> tuple[Any, Any]:
         return jax.tree.map(lambda y, f: y + sign * pair[1] * f, pair[0], f), pair[1]
 
+    def equations(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+        f = function(*args)
+        # JAX transposes a solve only if every leaf has a tangent, so give each one of zero.
+        nothing = 0 * pair[1] * sum(leaf.sum() for leaf in jax.tree.leaves(f))
+        return jax.tree.map(lambda leaf: leaf + nothing, shifted(-1, f, pair))
+
     # Only the part for s would differ in the transpose, and s is constant.
-    return jax.lax.custom_linear_solve(
-        lambda pair: shifted(-1, function(*args), pair),
-        (jax.tree.map(jnp.zeros_like, value), jnp.ones((), float_dtype())),
-        lambda _, pair: shifted(1, value, pair),
-        symmetric=True,
-    )[0]
+    start = jax.tree.map(jnp.zeros_like, value), jnp.ones((), float_dtype())
+    solve = lambda _, pair: shifted(1, value, pair)  # noqa: E731
+    return jax.lax.custom_linear_solve(equations, start, solve, symmetric=True)[0]

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from kerneljax.core.arrays import float_dtype, safe_sqrt
-from kerneljax.core.inputs import as_rows, check_same_features
+from kerneljax.core.inputs import as_rows, check_cast_against, check_same_features
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.linalg.distances import difference, squared_distances
 
@@ -21,10 +21,12 @@ def squared_distance(x: Any, y: Any) -> Array:
     >>> float(kj.squared_distance([0, 0], [3, 4]))
     25.0
     """
-    x, y = jnp.asarray(x, float_dtype()), jnp.asarray(y, float_dtype())
+    # Points from the host are subtracted there, before the cast can round them.
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((x, y)))
+    x, y = (np.asarray(p, np.float64) if on_host else jnp.asarray(p, float_dtype()) for p in (x, y))
     if x.shape != y.shape:
         raise ValueError(f"x has shape {x.shape} but y has shape {y.shape}.")
-    return jnp.sum(difference(x, y) ** 2)
+    return jnp.sum(jnp.asarray(x - y if on_host else difference(x, y), float_dtype()) ** 2)  # pyright: ignore
 
 
 def distance(x: Any, y: Any) -> Array:
@@ -49,41 +51,53 @@ def median_distance(X: Any, Y: Any = None, *, mask: Any = None, mask_y: Any = No
     if Y is not None:
         samples.append(as_rows(Y, "Y", mask_y, "mask_y"))
         check_same_features(samples[1], samples[0].values, "X", samples[0].columns)
-    return pooled_median([rows.values for rows in samples], [rows.mask for rows in samples])
+    median = pooled_median([rows.values for rows in samples], [rows.mask for rows in samples])
+    for rows in samples:
+        check_cast_against(rows, median)
+    return median
 
 
 @jax.jit
 def pooled_median(samples: list[Array], masks: list[Array | None]) -> Array:
     """`median_distance` on checked inputs."""
-    X = jax.lax.stop_gradient(jnp.concatenate([as_vectors(sample) for sample in samples]))
-    kept = jnp.concatenate(
-        [jnp.ones(len(x), bool) if m is None else m for x, m in zip(samples, masks, strict=True)]
-    )
-    if len(X) > _SAMPLE:
-        X, kept = _spread_sample(X, kept)
+    X = jnp.concatenate([as_vectors(sample) for sample in samples])
+    kept = [jnp.ones(len(x), bool) if m is None else m for x, m in zip(samples, masks, strict=True)]
+    return distance_quantiles(X, jnp.concatenate(kept), (0.5,))[0]
+
+
+def distance_quantiles(
+    X: Array, kept: Array, quantiles: tuple[float, ...], most: int = _SAMPLE
+) -> Array:
+    """Quantiles of the non-zero distances between at most `most` kept rows; 1 if there are none."""
+    X = jax.lax.stop_gradient(X)
+    if len(X) > most:
+        rows, kept = spread_rows(kept, most)
+        X = X[rows]
     size = jnp.max(jnp.abs(X - X[0]))  # dividing by it keeps the squares in range
-    r2 = squared_distances(
-        X, X, 1 / jnp.where(size > 0, size, 1), rough=True, strict=True, same=True
-    )
+    scale = 1 / jnp.where(size > 0, size, 1)
+    r2 = squared_distances(X, X, scale, rough=True, strict=True, same=True)
     counted = (r2 > 0) & kept[:, None] & kept
-    # Each distance occurs twice, which leaves the median as it is.
-    half = jnp.sum(counted) // 2
-    values = jnp.where(counted, r2, jnp.inf)
-    low = _smallest(values, half)
-    high = jnp.where(
-        jnp.sum(values <= low) > half, low, jnp.where(values > low, values, jnp.inf).min()
-    )
-    return jnp.where(half > 0, size * (jnp.sqrt(low) + jnp.sqrt(high)) / 2, 1 + 0 * size)
+    values, count = jnp.where(counted, r2, jnp.inf), jnp.sum(counted)
+
+    def quantile(fraction: Array) -> Array:
+        # Each distance occurs twice, so the mean of two neighbours in rank is the usual median.
+        rank = jnp.ceil(fraction * count)
+        low = _smallest(values, rank)
+        above = jnp.where(values > low, values, jnp.inf).min()
+        high = jnp.where(jnp.sum(values <= low) > rank, low, above)
+        return jnp.where(count > 0, size * (jnp.sqrt(low) + jnp.sqrt(high)) / 2, 1 + 0 * size)
+
+    return jax.lax.map(quantile, jnp.array(quantiles))
 
 
-def _spread_sample(X: Array, kept: Array) -> tuple[Array, Array]:
-    """One row from each of `_SAMPLE` equal runs of the kept rows."""
-    total, index = jnp.sum(kept), np.arange(_SAMPLE)
+def spread_rows(kept: Array, size: int) -> tuple[Array, Array]:
+    """One row from each of `size` equal runs of the kept rows, and which of these are real."""
+    total, index = jnp.sum(kept), np.arange(size)
     # Golden-ratio offsets cannot fall into step with rows that repeat in a cycle.
-    within = (index + index * 0.6180339887 % 1) / _SAMPLE
-    ranks = jnp.where(total > _SAMPLE, (within * total).astype(int), index)
+    within = (index + index * 0.6180339887 % 1) / size
+    ranks = jnp.where(total > size, (within * total).astype(int), index)
     rows = jnp.searchsorted(jnp.cumsum(kept), jnp.minimum(ranks, total - 1) + 1)
-    return X[rows], index < total
+    return rows, index < total
 
 
 def _smallest(values: Array, rank: Array) -> Array:

@@ -34,15 +34,13 @@ from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.linalg.tiles import join, split
 from kerneljax.linalg.triangle import Triangle, factorize
 
-# The largest estimated relative error of a result that is still handed out.
-_TRUSTED_ERROR = 3e-3
-
 
 class Cholesky(Solver):
     """Exact solves by a tiled Cholesky factorisation: O(n^3) time and O(n^2) memory.
 
     A problem that needs more than `max_bytes`, by default the device's memory, is refused before
-    anything is allocated. So is a result that rounding has spoilt; see `docs/precision.md`.
+    anything is allocated. So is a result whose relative error from rounding is estimated to
+    exceed `tolerance`.
 
     >>> gp = kj.GP(kj.RBF(), solver=kj.Cholesky(max_bytes=10**6))
     >>> gp.condition(np.arange(1000), np.zeros(1000))
@@ -51,6 +49,7 @@ class Cholesky(Solver):
     """
 
     max_bytes: int | None = static(None)
+    tolerance: float = static(3e-3)
 
     def invert(self, system: System, key: Array | None) -> "Factorization":
         return Factorization(system, self)
@@ -70,7 +69,7 @@ class Factorization(Inverse):
     """`A = L L^T`, with the least jitter that makes the factor trustworthy."""
 
     def __init__(self, system: System, solver: Cholesky) -> None:
-        self.n, self.mask = len(system.mask), system.mask
+        self.n, self.mask, self.tolerance = len(system.mask), system.mask, solver.tolerance
         self.reserve = functools.partial(solver.reserve, self.n)
         self.reserve(1)
         self.side = packed.tile_side(self.n)
@@ -87,7 +86,7 @@ class Factorization(Inverse):
             pivots = join(packed.diagonal(factor.tiles), self.n)
             error = epsilon() * jnp.max(self.scales / pivots**2)
             error = jnp.where(jnp.all(pivots > 0), error, jnp.inf)
-            return (factor, error), error <= _TRUSTED_ERROR
+            return (factor, error), error <= self.tolerance
 
         jitter, (self.factor, error) = least_jitter(attempt, solver_ladder())
         self.matrix = matrix(system, jitter * scale)
@@ -95,7 +94,7 @@ class Factorization(Inverse):
             Info.of(jitter=jitter)
             .require(jnp.isfinite(self.scales).all(), Status.NOT_FINITE)
             .require(error < jnp.inf, Status.NOT_POSITIVE_DEFINITE)
-            .require(error <= _TRUSTED_ERROR, Status.ILL_CONDITIONED)
+            .require(error <= self.tolerance, Status.ILL_CONDITIONED)
         )
 
     def solve(self, B: Array) -> tuple[Array, Info]:
@@ -123,7 +122,7 @@ class Factorization(Inverse):
         typical = jnp.sqrt(weighted_mean(safe_divide(B, size) ** 2, self.mask))
         shift = jnp.linalg.norm(safe_divide(self.scales[:, None] * solution, size), axis=0)
         return self.info.require(jnp.isfinite(solution).all(), Status.NOT_FINITE).require(
-            jnp.all(3 * epsilon() * shift <= _TRUSTED_ERROR * typical), Status.ILL_CONDITIONED
+            jnp.all(3 * epsilon() * shift <= self.tolerance * typical), Status.ILL_CONDITIONED
         )
 
 

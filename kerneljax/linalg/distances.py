@@ -9,10 +9,13 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import inner, is_single
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.special import not_below_zero
 from kerneljax.linalg.tiles import sum_rows
 
 # The features that one fused pass over a tile handles.
 _FEATURES_A_PASS = 12
+# Beyond this, copying the inputs to append columns costs more than it saves.
+_AUGMENTED_FEATURES = 30
 
 
 def difference(x: Array, y: Array) -> Array:
@@ -61,30 +64,29 @@ def squared_distances(
     if a.shape[1] <= (tuning().rough_features if rough else tuning().direct_features):
         return by_differences(a, b, scale)
 
-    def centred(a: Array, b: Array, scale: Array) -> tuple[Array, Array, Array, Array]:
-        centre = jax.lax.stop_gradient(b.mean(axis=0))
-        a, b = (a - centre) * scale, (b - centre) * scale
-        return a, b, jnp.sum(a * a, axis=1, keepdims=True), jnp.sum(b * b, axis=1, keepdims=True)
-
-    def by_product(a: Array, b: Array, scale: Array) -> Array:
-        # Two more columns put the norms, and their gradients, inside the one product.
-        a, b, a2, b2 = centred(a, b, scale)
-        left = jnp.concatenate([a, a2, jnp.ones_like(a2)], axis=1)
-        return inner(left, jnp.concatenate([-2 * b, jnp.ones_like(b2), b2], axis=1))
-
-    constants = jax.lax.stop_gradient((a, b, scale))
-    *_, a2, b2 = centred(*constants)
-    known_zero = jnp.eye(len(a), len(b), dtype=bool) & same
+    centre = jax.lax.stop_gradient(b.mean(axis=0))
+    u, v = (a - centre) * scale, (b - centre) * scale
+    u2, v2 = jnp.sum(u * u, axis=1, keepdims=True), jnp.sum(v * v, axis=1, keepdims=True)
+    norms, known_zero = u2 + v2.T, jnp.eye(len(a), len(b), dtype=bool) & same
     if rough:
-        least = (1e-2 if is_single() else 1e-6) * (a2 + b2.T)
-        is_accurate = jnp.all(known_zero | (by_product(*constants) >= least))
+        least = (1e-2 if is_single() else 1e-6) * norms
+        is_accurate = jnp.all(known_zero | jax.lax.stop_gradient(norms - 2 * inner(u, v) >= least))
     else:
         limit = (32.0 if strict else 256.0) if is_single() else (1e3 if strict else 1e5)
         # A pair with one short point is safe: either both are short, or they are far apart.
-        is_accurate = jnp.minimum(a2.max(), b2.max()) <= limit
-    fallback = jax.checkpoint(by_differences)  # pyright: ignore
-    r2 = jax.lax.cond(_in_whole_batch(is_accurate), by_product, fallback, a, b, scale)
-    return jnp.where(known_zero, 0, r2) if rough else _not_below_zero(r2)
+        is_accurate = jax.lax.stop_gradient(jnp.minimum(u2.max(), v2.max())) <= limit
+    is_accurate = _in_whole_batch(is_accurate)
+
+    if a.shape[1] <= _AUGMENTED_FEATURES:
+        # Two more columns put the norms, and their gradients, inside the one product.
+        u = jnp.concatenate([u, -u2 / 2, jnp.ones_like(u2)], axis=1)
+        v = jnp.concatenate([v, jnp.ones_like(v2), -v2 / 2], axis=1)
+        norms = 0
+    else:
+        norms = jnp.where(is_accurate, u2, 0) + jnp.where(is_accurate, v2, 0).T
+    fallback = jax.checkpoint(lambda: -0.5 * by_differences(a, b, scale))  # pyright: ignore
+    r2 = norms - 2 * jax.lax.cond(is_accurate, lambda: inner(u, v), fallback)
+    return jnp.where(known_zero, 0, r2) if rough else not_below_zero(r2)
 
 
 @custom_vmap
@@ -96,12 +98,3 @@ def _in_whole_batch(condition: Array) -> Array:
 @_in_whole_batch.def_vmap
 def _(_size: int, _batched: list[bool], condition: Array) -> tuple[Array, bool]:
     return _in_whole_batch(condition.all()), False
-
-
-@jax.custom_jvp
-def _not_below_zero(r2: Array) -> Array:
-    return jnp.maximum(r2, 0)
-
-
-# Only rounding is cut off, so the derivatives are those of the distance.
-_not_below_zero.defjvps(lambda tangent, _value, _r2: tangent)

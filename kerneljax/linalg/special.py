@@ -29,3 +29,12 @@ def decay(x: Array) -> Array:
 
 
 decay.defjvps(lambda tangent, value, _x: tangent * value)
+
+
+@jax.custom_jvp
+def not_below_zero(x: Array) -> Array:
+    """For a square that rounding may have made negative. The derivatives are left as they are."""
+    return jnp.maximum(x, 0)
+
+
+not_below_zero.defjvps(lambda tangent, _value, _x: tangent)

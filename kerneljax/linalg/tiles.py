@@ -11,11 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, is_float, n_rows, take
+from kerneljax.core.arrays import dot, n_rows, take
 from kerneljax.linalg.platform import tuning
 
 Tile = Callable[..., Array]
@@ -50,7 +48,7 @@ def join(tree: PyTree, n: int) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:n], tree)
 
 
-def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore
 
 
@@ -59,7 +57,7 @@ def map_rows(function: Callable[[PyTree], PyTree], rows: PyTree, most: int) -> P
     n = n_rows(rows)
     if n <= most:
         return function(rows)
-    return join(jax.lax.map(_recomputed(function), split(rows, even_size(n, most))), n)
+    return join(jax.lax.map(recomputed(function), split(rows, even_size(n, most))), n)
 
 
 def sum_rows(
@@ -71,7 +69,7 @@ def sum_rows(
         return function(rows, weights)
     size = even_size(n, most)
     blocks = split(rows, size), split(weights, size, zeros=True)
-    function = _recomputed(function)
+    function = recomputed(function)
     shapes = jax.eval_shape(lambda blocks: function(*take(blocks, 0)), blocks)
 
     def add(total: PyTree, block: PyTree) -> tuple[PyTree, None]:
@@ -91,76 +89,3 @@ def matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
         return sum_rows(lambda block, v: dot(tile(some_rows, block), v), columns, v, width)
 
     return map_rows(band, rows, height)
-
-
-# term(parameters, rows, row_weights, columns, column_weights, same) -> scalar
-Term = Callable[[PyTree, PyTree, PyTree, PyTree, PyTree, Any], Array]
-Side = tuple[PyTree, PyTree]
-
-
-def tile_sum(term: Term, parameters: PyTree, rows: Side, columns: Side | None = None) -> Array:
-    """The sum of `term` over all tiles.
-
-    `rows` and `columns` are points with their weights. With no `columns` the matrix is symmetric,
-    and only its upper tiles are visited. The gradient is accumulated in the sweep that computes
-    the value, so each tile is evaluated once; for that, `term` must close over no traced value.
-    """
-    sides = [rows] if columns is None else [rows, columns]
-    most = tuning().sum_tile
-    if all(n_rows(side) <= most for side in sides):
-        return term(parameters, *rows, *sides[-1], columns is None)
-    blocks = []
-    for points, weights in sides:
-        size = even_size(n_rows(points), most)
-        blocks.append((split(points, size), split(weights, size, zeros=True)))
-
-    @jax.custom_jvp
-    def total(arguments: PyTree) -> Array:
-        return _sweep(term, arguments, jax.tree.map(lambda _: False, arguments))[0]
-
-    def total_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
-        moves = jax.tree.map(lambda t: is_float(t) and not isinstance(t, SymbolicZero), tangents[0])
-        value, gradients = _sweep(term, primals[0], moves)
-        changes = jax.tree.map(lambda g, t: jnp.sum(g * t), gradients, _only(moves, tangents[0]))
-        return value, sum(jax.tree.leaves(changes), jnp.zeros_like(value))
-
-    total.defjvp(total_jvp, symbolic_zeros=True)
-    return total((parameters, blocks))
-
-
-def _only(chosen: PyTree, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda keep, leaf: leaf if keep else None, chosen, tree)
-
-
-def _sweep(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]:
-    """The sum of `term`, and its gradient in the leaves that `moves` marks."""
-    parameters, blocks = arguments
-    is_symmetric = len(blocks) == 1
-    grid = np.indices((n_rows(blocks[0]), n_rows(blocks[-1])), np.int32).reshape(2, -1).T
-    grid = grid[grid[:, 0] <= grid[:, 1]] if is_symmetric else grid
-    local_moves = (moves[0], moves[1][0], moves[1][-1])
-
-    @_recomputed
-    def visit(i: Array, j: Array) -> PyTree:
-        local = (parameters, take(blocks[0], i), take(blocks[-1], j))
-
-        def value(moving: PyTree) -> Array:
-            own, row, column = jax.tree.map(lambda a, b: a if b is None else b, local, moving)
-            if is_symmetric:
-                return jnp.where(i == j, 1, 2) * term(own, *row, *column, i == j)
-            return term(own, *row, *column, False)
-
-        return jax.value_and_grad(value)(_only(local_moves, local))
-
-    def step(gradients: PyTree, index: Array) -> tuple[PyTree, Array]:
-        i, j = index
-        value, (own, row, column) = visit(i, j)
-        sides = list(gradients[1])
-        sides[0] = jax.tree.map(lambda total, g: total.at[i].add(g), sides[0], row)
-        sides[-1] = jax.tree.map(lambda total, g: total.at[j].add(g), sides[-1], column)
-        return (jax.tree.map(jnp.add, gradients[0], own), sides), value
-
-    zeros = jax.tree.map(jnp.zeros_like, _only(moves, arguments))
-    gradients, values = jax.lax.scan(step, zeros, grid)
-    # One sum at the end is pairwise, where a running total would lose digits in float32.
-    return values.sum(), gradients

@@ -5,10 +5,20 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, is_single, n_rows
+from kerneljax.core.arrays import (
+    epsilon,
+    float_dtype,
+    is_single,
+    n_rows,
+    safe_divide,
+    take,
+    weighted_mean,
+)
 from kerneljax.core.inputs import Rows
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale, Kernel
+from kerneljax.kernels.distance import spread_rows
+from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.optimize.tune import SearchSpace
 
@@ -40,7 +50,7 @@ class RegressionSpace(SearchSpace):
     def __init__(self, rows: Rows, weights: Array | None, noise: str) -> None:
         self.rows, self.noise = rows, noise
         self.weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
-        self.relative_floor = 1e-4 if is_single() else 1e-10
+        self.relative_floor = 1e-4 if is_single() else 1e-11
 
     def data_scale(self, variance: Any = 1.0, reach: Any = 1.0) -> DataScale:
         return DataScale(self.rows.values, self.weights, jnp.asarray(variance), jnp.asarray(reach))
@@ -48,11 +58,40 @@ class RegressionSpace(SearchSpace):
     def least_noise(self, model: Any) -> Array:
         return self.relative_floor * self.data_scale().mean_diagonal(model.kernel)
 
+    def sample(self, kernel: Kernel) -> tuple[Array, Array, Array]:
+        """Some kept rows spread through the data: their indices, weights of 0 or 1, and matrix."""
+        rows, kept = spread_rows(self.weights > 0, min(self.rows.n, 64))
+        points = kernel.points(take(self.rows.values, rows))
+        return rows, kept.astype(float_dtype()), kernel.strict_tile(points, points, same=True)
+
+    def varying_share(self, kernel: Kernel) -> Array:
+        """The share of the kernel's variance that an intercept cannot explain, or 1 if none.
+
+        For a linear kernel on inputs far from the origin, it is tiny.
+        """
+        _, kept, K = self.sample(kernel)
+        own = weighted_mean(jnp.diagonal(K), kept)
+        share = 1 - safe_divide(weighted_mean(weighted_mean(K, kept), kept), own)
+        return jnp.where(share > 8 * epsilon(), share, 1)
+
+    def with_noise(self, model: Any, noise: Array, keep: Array) -> Any:
+        given = getattr(model, self.noise)
+        return model.retune(**{self.noise: jnp.where(keep, given, noise)})
+
+    def for_search(self, model: Any) -> Any:
+        # A search can end right on the limit of what the solver trusts; the fit must be inside.
+        solver = getattr(model, "solver", None)
+        if not isinstance(solver, Cholesky):
+            return model
+        return model.replace(solver=solver.replace(tolerance=0.8 * solver.tolerance))
+
     def encode(self, model: Any) -> Any:
         if model.is_fixed(self.noise):
             return model
         least = self.least_noise(model)
-        return model.replace(**{self.noise: jnp.maximum(getattr(model, self.noise) - least, least)})
+        return model.replace(
+            **{self.noise: jnp.maximum(getattr(model, self.noise) - least, 0.05 * least)}
+        )
 
     def decode(self, model: Any) -> Any:
         if model.is_fixed(self.noise):

@@ -94,10 +94,11 @@ class _RidgeSpace(RegressionSpace):
     def _typical_weight(self) -> Array:
         return weighted_mean(self.weights, self.weights > 0)
 
-    def scaled(self, model: KernelRidge, reach: Array) -> KernelRidge:
+    def scaled(self, model: KernelRidge, reach: Array, keep_noise: Array) -> KernelRidge:
         kernel = model.kernel.scaled_to(self.data_scale(reach=reach))
-        penalty = 0.1 * self.data_scale().mean_diagonal(kernel) * self._typical_weight()
-        return model.replace(kernel=kernel).retune(penalty=penalty)
+        variance = self.data_scale().mean_diagonal(kernel) * self.varying_share(kernel)
+        penalty = 0.1 * variance * self._typical_weight()
+        return self.with_noise(model.replace(kernel=kernel), penalty, keep_noise)
 
 
 class _Solution(NamedTuple):

@@ -10,10 +10,10 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 from tqdm.auto import tqdm
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, nan_unless
+from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, nan_unless, safe_divide
 from kerneljax.core.failure import Status
 from kerneljax.core.functions import Traced, trace
-from kerneljax.core.inputs import check_count
+from kerneljax.core.inputs import check_count, shape_of
 from kerneljax.core.rules import with_its_rule
 from kerneljax.optimize.steppers import LBFGS, RUNNING, Evaluation, Optax, Stepper, choose
 
@@ -46,8 +46,8 @@ class Descent:
     ) -> None:
         def scalar(theta: Theta, key: Array | None) -> Array:
             loss = objective(theta, key)
-            if jnp.shape(loss) != () or isinstance(loss, tuple | dict):
-                raise ValueError(f"The loss must return a scalar, not shape {jnp.shape(loss)}.")
+            if isinstance(loss, tuple | list | dict) or jnp.shape(loss) != ():
+                raise ValueError(f"The loss must return a scalar, not {shape_of(loss)}.")
             return jnp.asarray(loss, float_dtype())
 
         self.objective = trace(scalar, theta, key)
@@ -125,7 +125,8 @@ def _advance(
             run.state, Evaluation(run.theta, loss, gradient, draw, scale, tolerance)
         )
         # The lowest of noisy losses is only the luckiest, so a stochastic run keeps its latest.
-        improved = step.accepted & (is_stochastic | ~(loss > run.loss))
+        slack = tolerance * scale if isinstance(stepper, LBFGS) else 0
+        improved = step.accepted & (is_stochastic | ~(loss > run.loss + slack))
         best = choose(improved, (run.theta, loss), (run.best, run.loss))
         steps = run.steps + step.accepted
         history = run.history.at[steps].set(jnp.where(step.accepted, loss, run.history[steps]))
@@ -159,7 +160,10 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     _, (dloss, dgradient) = jax.jvp(
         lambda objective: jax.value_and_grad(value, 1)(objective, x), (objective,), tangents[:1]
     )
-    # The pseudo-inverse leaves alone the directions on which the loss does not depend.
-    inverse = jnp.linalg.pinv(jax.hessian(value, 1)(objective, x), hermitian=True)
-    changes = unravel(-dot(inverse, dgradient)), dloss
+    # The pseudo-inverse leaves alone the directions on which the loss does not depend. With a unit
+    # diagonal, which those are does not depend on the parameters' units.
+    H = jax.hessian(value, 1)(objective, x)
+    units = jax.lax.stop_gradient(safe_divide(1, jnp.sqrt(jnp.abs(jnp.diagonal(H)))))
+    inverse = jnp.linalg.pinv(units[:, None] * H * units, hermitian=True)
+    changes = unravel(-units * dot(inverse, units * dgradient)), dloss
     return (theta, loss), nan_unless(status == Status.OK.value, changes)

@@ -101,8 +101,11 @@ class LBFGS(Stepper):
         x, gradient = x.astype(line.x.dtype), ravel_pytree(at.gradient)[0].astype(line.x.dtype)
         finite = jnp.isfinite(at.loss) & jnp.isfinite(gradient).all()
         t, slope = line.t, dot(line.gradient, line.direction)
-        decreased = finite & (at.loss <= line.loss + 1e-4 * t * slope)
-        still_steep = dot(gradient, line.direction) < 0.9 * slope
+        new_slope, level = dot(gradient, line.direction), at.tolerance * at.scale
+        # Where the loss is flat to rounding, its slope still tells of progress (Hager and Zhang).
+        by_slope = (jnp.abs(at.loss - line.loss) <= level) & (new_slope <= -0.8 * slope)
+        decreased = finite & ((at.loss <= line.loss + 1e-4 * t * slope) | by_slope)
+        still_steep = new_slope < 0.9 * slope
         accepted = decreased & ~(still_steep & (line.trials < 10))
 
         low, high = jnp.where(decreased, t, line.low), jnp.where(decreased, line.high, t)
@@ -126,15 +129,17 @@ class LBFGS(Stepper):
         origin = choose(accepted, (x, at.loss, gradient), (line.x, line.loss, line.gradient))
         following = self._line(line.memory, *origin, ~(accepted & is_convex))
 
-        is_flat = line.loss - at.loss <= at.tolerance * at.scale
+        # A weakly curved direction shows only after some flat steps have settled the others.
+        is_flat = line.loss - at.loss <= level
         flat_steps = jnp.where(accepted, (flat_steps + 1) * is_flat, flat_steps)
         status = _status(
             (~finite & jnp.isinf(line.loss), Status.NOT_FINITE),
             (accepted & jnp.all(gradient == 0), Status.OK),
             (in_vain & little_promised, Status.OK),
             (in_vain & line.is_fresh, Status.STALLED),
-            ((flat_steps >= 3) & line.met_nan & ~little_promised, Status.STALLED),
-            (flat_steps >= 3, Status.OK),
+            ((flat_steps >= 8) & line.met_nan & ~little_promised, Status.STALLED),
+            (flat_steps >= 8, Status.OK),
+            ((flat_steps >= 3) & jnp.all(jnp.abs(gradient) <= 1e-3 * level), Status.OK),
         )
         line = choose(accepted | in_vain, following, searching)
         theta = unravel((line.x + line.t * line.direction).astype(ravel_pytree(at.theta)[0].dtype))
@@ -149,6 +154,8 @@ class Optax(Stepper):
 
     @classmethod
     def of(cls, optimizer: Any, objective: Traced, theta: PyTree, key: Array | None) -> "Optax":
+        if not hasattr(optimizer, "update"):
+            raise TypeError(f"optimizer must be like optax.adam(0.01), not {optimizer!r}.")
         optimizer = optax.with_extra_args_support(optimizer)
 
         def update(gradient: Any, state: Any, theta: Any, loss: Array, key: Any) -> Any:
@@ -164,18 +171,18 @@ class Optax(Stepper):
         return (
             self.start(theta),
             jnp.full((), jnp.inf, float_dtype()),
-            jnp.zeros((), float_dtype()),
+            jnp.zeros_like(ravel_pytree(theta)[0]),
             jnp.zeros((), int),
         )
 
     def step(self, state: PyTree, at: Evaluation) -> Step:
         inner, previous, steepest, flat_steps = state
         theta, inner = self.update(at.gradient, inner, at.theta, at.loss, at.key)
-        steepness = jnp.max(jnp.abs(ravel_pytree(at.gradient)[0]), initial=0).astype(steepest.dtype)
-        steepest = jnp.maximum(steepest, steepness)
-        # A flat loss alone could be a learning rate that is warming up, or is too small.
-        is_flat = jnp.abs(previous - at.loss) <= at.tolerance * at.scale
-        flat_steps = (flat_steps + 1) * (is_flat & (steepness <= 1e-2 * steepest))
-        finite = jnp.isfinite(at.loss) & jnp.isfinite(steepness)
+        slopes = jnp.abs(ravel_pytree(at.gradient)[0])
+        steepest, level = jnp.maximum(steepest, slopes), at.tolerance * at.scale
+        # A flat loss alone could be a learning rate that is too small, for some parameter.
+        is_settled = jnp.all(slopes <= jnp.maximum(1e-2 * steepest, level))
+        flat_steps = (flat_steps + 1) * (is_settled & (jnp.abs(previous - at.loss) <= level))
+        finite = jnp.isfinite(at.loss) & jnp.isfinite(slopes).all()
         status = _status((~finite, Status.NOT_FINITE), (flat_steps >= 10, Status.OK))
         return Step((inner, at.loss, steepest, flat_steps), theta, finite, status)

@@ -1,5 +1,6 @@
 """Minimising a model's own loss, from starts that suit the data."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +19,10 @@ from kerneljax.core.parameters import unconstrain
 from kerneljax.optimize.descent import Descent, Run, Theta
 from kerneljax.optimize.minimize import Result, conclude
 
-# The lengthscales of the scaled starts, as fractions of the inputs' spread.
-_REACHES = (1.0, 1 / 4, 1 / 16, 1 / 64)
+# The scaled starts: a lengthscale, as a fraction of the inputs' spread, with a noise that is scaled
+# to the data too or is kept as given.
+_REACHES = (1.0, 1 / 4, 1 / 16, 1 / 64) * 2
+_KEEPS_NOISE = (False,) * 4 + (True,) * 4
 
 
 class SearchSpace:
@@ -28,7 +31,7 @@ class SearchSpace:
     A model that knows better has a method `search_space(X, y, **data)` that returns a subclass.
     """
 
-    def scaled(self, model: Any, reach: Array) -> Any | None:
+    def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any | None:
         """The model with values that suit the data."""
         return None
 
@@ -38,6 +41,10 @@ class SearchSpace:
 
     def decode(self, model: Any) -> Any:
         """The inverse of `encode`."""
+        return model
+
+    def for_search(self, model: Any) -> Any:
+        """The decoded model as the search evaluates it."""
         return model
 
     def floor(self, model: Any) -> Array | None:
@@ -80,9 +87,15 @@ def tune(
     """
     if check_count(restarts, "restarts", 0) and key is None:
         raise ValueError("Random restarts need a key: pass key=jax.random.key(0).")
+    if loss is None and not hasattr(model, "loss"):
+        raise TypeError(f"tune needs a model, such as kj.GP(kernel), but got {model!r}.")
+    if hasattr(model, "initialized"):  # a model whose shapes depend on the data
+        model = model.initialized(X, mask=data.get("mask"))
+    budgeted = optimizer is None and getattr(model, "default_optimizer", None) is not None
+    optimizer = model.default_optimizer if budgeted else optimizer
     space = model.search_space(X, y, **data) if hasattr(model, "search_space") else SearchSpace()
     theta, rebuild = unconstrain(model)
-    is_random = key is not None and getattr(model, "is_random", False)
+    is_random = getattr(model, "is_random", False) if loss is None else _takes_key(loss)
 
     def evaluate(model: Any, key: Array | None) -> Any:
         keywords = data if key is None else {**data, "key": key}
@@ -92,17 +105,22 @@ def tune(
         return space.decode(rebuild(theta))
 
     def find_starts() -> tuple[Theta, list[Theta]]:
-        def scaled(reach: Array) -> Theta | None:
-            start = space.scaled(rebuild(theta), reach)
+        def scaled(reach: Array, keep_noise: Array) -> Theta | None:
+            start = space.scaled(rebuild(theta), reach, keep_noise)
             return None if start is None else unconstrain(space.encode(start))[0]
 
-        starts = jax.vmap(scaled)(jnp.array(_REACHES))
+        starts = jax.vmap(scaled)(jnp.array(_REACHES), jnp.array(_KEEPS_NOISE))
         scaled_starts = [] if starts is None else [take(starts, i) for i in range(len(_REACHES))]
         return unconstrain(space.encode(rebuild(theta)))[0], scaled_starts
 
     loss_key = key if is_random else None
     descent = Descent(
-        lambda theta, key: evaluate(decode(theta), key), theta, optimizer, max_steps, tol, loss_key
+        lambda theta, key: evaluate(space.for_search(decode(theta)), key),
+        theta,
+        optimizer,
+        max_steps,
+        tol,
+        loss_key,
     )
     given, scaled = _call(trace(find_starts))
 
@@ -123,17 +141,23 @@ def tune(
         starts.append(descent.begin(_perturbed(centre, jax.random.fold_in(key, i))))  # pyright: ignore
     run = _lowest([descent.finish(start) for start in starts])
 
-    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key))
-    floor = jax.lax.stop_gradient(_call(outcomes, run.best)[1])
+    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key), budgeted)
+    # If even a start that suits the data lies on the floor, the search never had room to move.
+    floors = [_call(outcomes, theta)[1] for theta in (run.best, *scaled[:1])]
+    floor = None if floors[0] is None else jax.lax.stop_gradient(jnp.maximum(floors[0], floors[-1]))
     result = result.replace(info=result.info.replace(floor=floor))
     space.check(result.params)
     if is_single() and floor is not None and not is_traced(result) and float(floor) > 0:
         message = (
             f"The noise has reached {float(floor):.0e} of the kernel's variance, the least that "
-            f"float32 allows; the data may call for less. {USE_X64}"
+            f"float32 allows; the data may call for less, or for centred inputs. {USE_X64}"
         )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _takes_key(loss: Callable[..., Any]) -> bool:
+    return "key" in inspect.signature(loss).parameters
 
 
 @jax.jit

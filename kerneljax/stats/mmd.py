@@ -1,18 +1,33 @@
 """The maximum mean discrepancy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, n_rows
-from kerneljax.core.failure import Info, Status
-from kerneljax.core.inputs import as_rows, as_weights, check_same_features
+from kerneljax.core.arrays import as_columns, dot, float_dtype, n_rows, take
+from kerneljax.core.failure import Info
+from kerneljax.core.functions import capture
+from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
-from kerneljax.kernels.pairs import Points
-from kerneljax.linalg.tiles import tile_sum
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.special import not_below_zero
+from kerneljax.linalg.sums import tile_sum
+from kerneljax.linalg.tiles import sum_rows
+from kerneljax.stats.samples import (
+    Sample,
+    check_estimator,
+    distinct_sum,
+    is_one_point,
+    judged,
+    mean_within,
+    survives_rounding,
+    two_samples,
+    typical_value,
+)
 
 
 def mmd2(
@@ -21,65 +36,116 @@ def mmd2(
     Y: Any,
     estimator: str = "unbiased",
     *,
+    weights_x: Any = None,
+    weights_y: Any = None,
     mask_x: Any = None,
     mask_y: Any = None,
     return_info: bool = False,
 ) -> Any:
-    """The squared MMD, $E k(x, x') + E k(y, y') - 2 E k(x, y)$, in O(n^2) time and O(n) memory.
+    """The squared MMD, $E k(x, x') + E k(y, y') - 2 E k(x, y)$, in O(n + m) memory.
 
-    The `"unbiased"` estimator leaves out each point's pairing with itself, and can be negative.
-    The `"biased"` one is the squared distance between the samples' mean embeddings.
+    `X` is `(n, ...)` and `Y` is `(m, ...)`. Each sample's weights are scaled to sum to one.
+
+    Args:
+        estimator: `"unbiased"` leaves out each point's pairing with itself, and can be negative.
+            `"biased"` is the squared distance between the mean embeddings. Both take O((n + m)^2)
+            time. `"linear"` is unbiased in O(n) time and far noisier: it pairs consecutive rows,
+            which must be in random order, and uses `min(n, m)` rows of each sample.
 
     >>> print(f"{kj.mmd2(kj.RBF(), [0, 1], [0, 1]):.6f}")
     -0.393469
     """
     check_kernel_type(kernel)
-    if estimator not in ("unbiased", "biased"):
-        raise ValueError(f'estimator must be "unbiased" or "biased", not {estimator!r}.')
-    x, y = as_rows(X, "X", mask_x, "mask_x"), as_rows(Y, "Y", mask_y, "mask_y")
-    check_same_features(y, x.values, "X", x.columns)
-    for rows in (x, y):
-        if estimator == "unbiased" and rows.n < 2:
-            raise ValueError(f"The unbiased MMD needs at least 2 rows, but {rows.name} has 1.")
-    samples = [(rows.values, as_weights(None, "weights", rows)) for rows in (x, y)]
-    value, info = _mmd2(admit(kernel, x, y), *samples, unbiased=estimator == "unbiased")
+    check_estimator(estimator, "linear")
+    least = 1 if estimator == "biased" else 2
+    rows, samples = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, least)
+    value, info = _mmd2(admit(kernel, *rows), *samples, estimator)
     return info.deliver_number(value, return_info)
 
 
-def _weighted_sum(kernel: Kernel, a: Points, u: Array, b: Points, v: Array, same: Any) -> Array:
-    """The sum of `u_i v_j k(a_i, b_j)` over distinct points."""
-    K = jnp.where(jnp.eye(len(u), len(v), dtype=bool) & same, 0, kernel.tile(a, b, same))
-    return dot(u, dot(K, v))
+@jax.jit(static_argnames="estimator")
+def _mmd2(kernel: Kernel, x: Sample, y: Sample, estimator: str) -> tuple[Array, Info]:
+    if estimator == "linear":
+        shift, (within, between, own) = 0, _linear_means(kernel, x, y)
+    else:
+        sides = [(kernel.points(sample.values), sample.shares()) for sample in (x, y)]
+        shift, unbiased = typical_value(kernel, sides[0][0], sides[1][0]), estimator == "unbiased"
+        (xx, own_x), (yy, own_y) = (mean_within(kernel, shift, *side, unbiased) for side in sides)
+        within, own = xx + yy, own_x + own_y
+        between = 2 * tile_sum(distinct_sum, (kernel, shift), *sides)
+    value, fewest = within - between, jnp.minimum(x.count(), y.count())
+    is_resolved = survives_rounding(own, between + 2 * shift, fewest, value) | is_one_point(
+        x.values, y.values
+    )
+    value = not_below_zero(value) if estimator == "biased" else value
+    return judged(value, fewest > (estimator != "biased"), is_resolved)
+
+
+def _linear_means(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Array, Array]:
+    """The means within and between the samples over consecutive rows, and of `k(x, x)`."""
+    n = min(n_rows(x.values), n_rows(y.values)) // 2
+    used = jnp.arange(n) < jnp.minimum(x.count(), y.count()) // 2
+    sides = [(kernel.points(s.values), s.mass()) for s in (x.compacted(), y.compacted())]
+    (x0, x1), (y0, y1) = ([take(side, slice(i, 2 * n, 2)) for i in (0, 1)] for side in sides)
+
+    def mean(a: PyTree, b: PyTree) -> Array:
+        weights = used * a[1] * b[1]
+        return jnp.sum(weights * kernel.diagonal(a[0], b[0])) / weights.sum()
+
+    return mean(x0, x1) + mean(y0, y1), mean(x0, y1) + mean(x1, y0), mean(x0, x0) + mean(y0, y0)
+
+
+def feature_mmd2(
+    features: Callable[[Any], Any],
+    X: Any,
+    Y: Any,
+    estimator: str = "unbiased",
+    *,
+    weights_x: Any = None,
+    weights_y: Any = None,
+    mask_x: Any = None,
+    mask_y: Any = None,
+    return_info: bool = False,
+) -> Any:
+    """`mmd2` of the kernel $\\phi(x) \\cdot \\phi(y)$, in O(n + m) time, streaming over rows.
+
+    `features` is any function or module from a batch `(n, ...)` to `(n, n_features)` that treats
+    each row alone, such as random Fourier features or a network.
+
+    >>> float(kj.feature_mmd2(lambda X: X**2, [1, 3], [2], "biased"))
+    1.0
+    """
+    check_estimator(estimator)
+    unbiased = estimator == "unbiased"
+    _, (x, y) = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, 1 + unbiased)
+    phi = capture(_Features(features), lambda phi: [phi(take(s.values, slice(1))) for s in (x, y)])
+    value, info = _feature_mmd2(phi, x, y, unbiased)
+    return info.deliver_number(value, return_info)
+
+
+class _Features(Module):
+    function: Callable[[Any], Any]
+
+    def __call__(self, X: PyTree) -> Array:
+        # Row by row, so that one trace of a closure serves batches of any length.
+        each = jax.vmap(lambda x: self.function(take(x, None)))(X)
+        return as_columns(jnp.asarray(each, float_dtype()))
 
 
 @jax.jit(static_argnames="unbiased")
-def _mmd2(kernel: Kernel, x: PyTree, y: PyTree, unbiased: bool) -> tuple[Array, Info]:
-    sides, within, own, enough = [], 0, 0, True
-    for values, weights in (x, y):
-        weights = jnp.ones(n_rows(values), float_dtype()) if weights is None else weights
-        enough &= jnp.sum(weights != 0) > unbiased
-        points, w = kernel.points(values), weights / weights.sum()
-        distinct, diagonal = tile_sum(_weighted_sum, kernel, (points, w)), kernel.diagonal(points)
-        within += distinct / dot(w, 1 - w) if unbiased else distinct + dot(w * w, diagonal)
-        own += dot(w, diagonal)
-        sides.append((points, w))
-    between = 2 * tile_sum(_weighted_sum, kernel, *sides)
-    value = within - between
-    # own - between is the mean squared distance in feature space: the scale of any discrepancy.
-    is_resolved = epsilon() * own <= 1e-2 * (jnp.abs(value) + jnp.abs(own - between))
-    is_one_point = jnp.all(
-        jnp.array(
-            [
-                jnp.all(leaf == first[0])
-                for side in (x, y)
-                for leaf, first in zip(jax.tree.leaves(side[0]), jax.tree.leaves(x[0]), strict=True)
-            ]
-        )
-    )
-    info = (
-        Info.of()
-        .require(enough, Status.TOO_FEW_ROWS)
-        .require(jnp.isfinite(value), Status.NOT_FINITE)
-        .require(is_resolved | is_one_point, Status.CANCELLATION)
-    )
-    return info.guard(value if unbiased else jnp.maximum(value, 0)), info
+def _feature_mmd2(phi: _Features, x: Sample, y: Sample, unbiased: bool) -> tuple[Array, Info]:
+    # The result does not depend on the origin, and one among the features spares float32.
+    origin = jax.lax.stop_gradient(phi(take(x.values, slice(1))))
+
+    def moments(rows: PyTree, shares: Array) -> tuple[Array, Array]:
+        F = phi(rows) - origin
+        return dot(shares, F), jnp.sum(shares**2 * jnp.sum(F * F, axis=1))
+
+    means, bias = [], 0
+    for sample in (x, y):
+        mean, own = sum_rows(moments, sample.values, sample.shares(), tuning().tile)
+        repeated = jnp.sum(sample.shares() ** 2)
+        bias += (own - repeated * jnp.sum(mean**2)) / (1 - repeated) if unbiased else 0
+        means.append(mean)
+    value = jnp.sum((means[0] - means[1]) ** 2) - bias
+    return judged(value, jnp.minimum(x.count(), y.count()) > unbiased)

@@ -41,11 +41,25 @@ class GPSpace(RegressionSpace):
         fixed_part = 0 if callable(model.mean) else 1e-2 * self._variance(model)
         return super().least_noise(model) + self.relative_floor * fixed_part
 
-    def scaled(self, model: Any, reach: Array) -> Any:
+    def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any:
         variance = self._variance(model)
-        kernel = model.kernel.scaled_to(self.data_scale(variance, reach))
-        model = model.replace(kernel=kernel).retune(noise_variance=0.1 * variance)
-        return model.replace(mean=self._centre(model)) if self._trains_mean(model) else model
+        share = self.varying_share(model.kernel.scaled_to(self.data_scale(variance, reach)))
+        kernel = model.kernel.scaled_to(self.data_scale(variance / share, reach))
+        model = self.with_noise(model.replace(kernel=kernel), 0.1 * variance, keep_noise)
+        return (
+            model.replace(mean=self._best_mean(model, 0.1 * variance))
+            if self._trains_mean(model)
+            else model
+        )
+
+    def _best_mean(self, gp: Any, noise: Array) -> Array:
+        """The generalised least-squares mean of some rows: for a line, its intercept."""
+        rows, kept, K = self.sample(gp.kernel)
+        noise += 100 * epsilon() * jnp.max(K)
+        u = jnp.linalg.solve(jnp.outer(kept, kept) * K + noise * jnp.eye(len(K)), kept)
+        centre = self._centre(gp)
+        shift = weighted_mean(self.y[rows] - centre, u)
+        return centre + (shift.reshape(centre.shape) if shift.size == centre.size else shift.mean())
 
     def encode(self, model: Any) -> Any:
         model = super().encode(model)

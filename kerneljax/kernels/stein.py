@@ -1,0 +1,109 @@
+"""The Stein kernel of a density that is known only by its score."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import as_columns, float_dtype
+from kerneljax.kernels.algebra import Scaled, Sum
+from kerneljax.kernels.base import Kernel, TileKernel, check_kernel_type
+from kerneljax.kernels.discrepancy import Energy
+from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
+from kerneljax.kernels.stationary import Laplacian, Matern, Stationary, per_feature
+
+
+class Stein(TileKernel):
+    """$(s(x) + \\nabla_x) \\cdot (s(y) + \\nabla_y) \\, k(x, y)$, where $s = \\nabla \\log p$.
+
+    Its mean over $x \\sim p$ is zero for every $y$. `score` takes one point, and runs once for
+    each. The base kernel must be differentiable at zero distance.
+
+    >>> float(kj.Stein(kj.RBF(), score=lambda x: -x).pair(2.0, 2.0))
+    5.0
+    """
+
+    kernel: Kernel
+    score: Callable[[Any], Any]
+
+    def validate(self) -> None:
+        check_kernel_type(self.kernel)
+        if not callable(self.score):
+            raise TypeError(f"score must be a function of one point, not {self.score!r}.")
+        if _has_kink(self.kernel):
+            raise ValueError(
+                f"A Stein kernel needs a differentiable base, but {self.kernel!r} has a kink at "
+                "zero distance. Use kj.InverseMultiquadric."
+            )
+
+    def prepare(self, X: PyTree) -> Array:
+        shape = as_vectors(X).shape
+        scores = as_columns(jnp.asarray(jax.vmap(self.score)(X), float_dtype()))
+        if scores.shape != shape:
+            raise ValueError(
+                f"score gave shape {scores.shape} for X of shape {X.shape}. It must be the "
+                "gradient of the log density, such as jax.grad(log_p)."
+            )
+        return scores
+
+    def needs(self) -> tuple[Need, ...]:
+        return self.kernel.needs()
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        return _stein(self.kernel, pairs)
+
+
+def _has_kink(kernel: Any) -> bool:
+    if isinstance(kernel, Laplacian | Energy) or (isinstance(kernel, Matern) and kernel.nu <= 1):
+        return True
+    is_part = lambda node: node is not kernel and isinstance(node, Kernel)  # noqa: E731
+    return any(map(_has_kink, filter(is_part, jax.tree.leaves(kernel, is_leaf=is_part))))
+
+
+def _stein(kernel: Kernel, pairs: Pairs) -> Array:
+    if isinstance(kernel, Sum):
+        return sum(_stein(part, pairs) for part in kernel.parts)  # pyright: ignore
+    if isinstance(kernel, Scaled):
+        return kernel.scale * _stein(kernel.kernel, pairs)
+    if isinstance(kernel, Stationary) and not kernel.is_rough:
+        return _of_stationary(kernel, pairs)
+
+    def by_autodiff(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+        (x, s), (y, t) = first, second
+
+        def k(u: Array, v: Array) -> Array:
+            a, b = (kernel.points(p.reshape(1, *x.shape)) for p in (u, v))
+            return kernel.diagonal(a, b)[0]
+
+        def inside(u: Array) -> Array:
+            value, slope = jax.value_and_grad(k, 1)(u, y.ravel())
+            return t * value + slope
+
+        return jnp.sum(s * inside(x.ravel())) + jnp.trace(jax.jacfwd(inside)(x.ravel()))
+
+    return dataclasses.replace(pairs, a=Points(tuple(pairs.a)), b=Points(tuple(pairs.b))).map(
+        by_autodiff
+    )
+
+
+def _of_stationary(kernel: Stationary, pairs: Pairs) -> Array:
+    # With k = f(r^2), scores s and t, and D = (x - y) / l^2, it is
+    # f s.t + 2 f' ((t - s).D - sum 1/l^2) - 4 f'' |D|^2.
+    (x, y), s, t = pairs.vectors(), pairs.a.prepared, pairs.b.prepared
+    scale = per_feature("lengthscale", kernel.lengthscale, x)
+    r2 = pairs.squared_distances(scale)
+
+    def with_slope(r2: Array) -> tuple[Array, Array]:
+        return jax.jvp(kernel.profile, (r2,), (jnp.ones_like(r2),))
+
+    (value, slope), (_, curvature) = jax.jvp(with_slope, (r2,), (jnp.ones_like(r2),))
+    centre = jax.lax.stop_gradient(y[0])
+    x, y = (x - centre) / scale**2, (y - centre) / scale**2
+    own = pairs.spread(jnp.sum(s * x, axis=1), jnp.sum(t * y, axis=1))
+    drift = pairs.inner(jnp.hstack([x, s]), jnp.hstack([t, y])) - own[0] - own[1]
+    trace = jnp.sum(jnp.broadcast_to(scale**-2, x.shape[1:]))
+    steep = pairs.squared_distances(scale**2) if scale.ndim else r2 / scale**2
+    return value * pairs.inner(s, t) + 2 * slope * (drift - trace) - 4 * curvature * steep

@@ -1,0 +1,122 @@
+"""Sums over all tiles of a matrix that is never stored, with the gradient from the same sweep."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import is_float, n_rows, take
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.tiles import even_size, recomputed, split
+
+# term(parameters, rows, row_weights, columns, column_weights, same)
+Term = Callable[[PyTree, PyTree, PyTree, PyTree, PyTree, Any], Array]
+# Points and their weights. Padding has weights of zero, and must add nothing.
+Side = tuple[PyTree, PyTree]
+
+
+class AtOptimum(NamedTuple):
+    """Marks values in which a sum is stationary, so that its gradient need not flow back to them.
+
+    Unlike `stop_gradient`, this leaves second derivatives right.
+    """
+
+    value: Array
+
+
+def tile_sum(term: Term, parameters: PyTree, rows: Side, columns: Side | None = None) -> Array:
+    """The sum of a scalar `term` over all tiles.
+
+    With no `columns` the matrix is symmetric, and only its upper tiles are visited. The gradient
+    is accumulated in the sweep that computes the value, so each tile is evaluated once; for that,
+    `term` must close over no traced value.
+    """
+
+    @jax.custom_jvp
+    def total(arguments: PyTree) -> Array:
+        return _sweep(term, arguments)[0]
+
+    def total_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+        moves = jax.tree.map(_moves, tangents[0], is_leaf=lambda t: isinstance(t, AtOptimum))
+        value, gradients = _sweep(term, primals[0], moves)
+        changes = jax.tree.map(lambda g, t: jnp.sum(g * t), gradients, _only(moves, tangents[0]))
+        return value, sum(jax.tree.leaves(changes), jnp.zeros_like(value))
+
+    total.defjvp(total_jvp, symbolic_zeros=True)
+    return total((parameters, _blocks(rows, columns)))
+
+
+def tile_sums(term: Term, parameters: PyTree, rows: Side) -> Array:
+    """Like `tile_sum` of a symmetric matrix, for a `term` that is an array."""
+    return _sweep(term, (parameters, _blocks(rows, None)))[0]
+
+
+def _blocks(rows: Side, columns: Side | None) -> list[Side]:
+    blocks = []
+    for points, weights in [rows] if columns is None else [rows, columns]:
+        size = even_size(n_rows(points), tuning().sum_tile)
+        blocks.append((split(points, size), split(weights, size, zeros=True)))
+    return blocks
+
+
+def _moves(tangent: Any) -> Any:
+    if isinstance(tangent, AtOptimum):
+        return AtOptimum(False)  # pyright: ignore
+    return is_float(tangent) and not isinstance(tangent, SymbolicZero)
+
+
+def _only(chosen: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda keep, leaf: leaf if keep else None, chosen, tree)
+
+
+def _sweep(term: Term, arguments: PyTree, moves: PyTree = None) -> tuple[Array, PyTree]:
+    """The sum of `term`, and its gradient in the leaves that `moves` marks."""
+    parameters, blocks = arguments
+    moves = moves or jax.tree.map(lambda _: False, arguments)
+    is_symmetric = len(blocks) == 1
+    grid = np.indices((n_rows(blocks[0]), n_rows(blocks[-1])), np.int32).reshape(2, -1).T
+    grid = grid[grid[:, 0] <= grid[:, 1]] if is_symmetric else grid
+
+    def visit(i: Any, j: Any, local_moves: PyTree) -> PyTree:
+        local = (parameters, take(blocks[0], i), take(blocks[-1], j))
+
+        def value(moving: PyTree) -> Array:
+            own, row, column = jax.tree.map(lambda a, b: a if b is None else b, local, moving)
+            same = is_symmetric and i == j
+            return (1 + (is_symmetric and i != j)) * term(own, *row, *column, same)
+
+        moving = _only(local_moves, local)
+        return (
+            jax.value_and_grad(value)(moving)
+            if jax.tree.leaves(moving)
+            else (value(moving), moving)
+        )
+
+    if len(grid) == 1:
+        # On the diagonal, the gradient in the columns repeats that in the rows.
+        still = jax.tree.map(lambda _: False, blocks[0])
+        value, (own, *sides) = visit(
+            0, 0, (moves[0], moves[1][0], still if is_symmetric else moves[1][1])
+        )
+        return value, (
+            own,
+            jax.tree.map(lambda g: (1 + is_symmetric) * g[None], sides[: len(blocks)]),
+        )
+
+    def step(gradients: PyTree, index: Array) -> tuple[PyTree, Array]:
+        i, j = index
+        local_moves = (moves[0], moves[1][0], moves[1][-1])
+        value, (own, row, column) = recomputed(lambda i, j: visit(i, j, local_moves))(i, j)
+        sides = list(gradients[1])
+        sides[0] = jax.tree.map(lambda total, g: total.at[i].add(g), sides[0], row)
+        sides[-1] = jax.tree.map(lambda total, g: total.at[j].add(g), sides[-1], column)
+        return (jax.tree.map(jnp.add, gradients[0], own), sides), value
+
+    zeros = jax.tree.map(jnp.zeros_like, _only(moves, arguments))
+    gradients, values = jax.lax.scan(step, zeros, grid)
+    # One sum at the end is pairwise, where a running total would lose digits in float32.
+    return values.sum(axis=0), gradients

@@ -1,0 +1,117 @@
+"""The kernel Stein discrepancy: how far a sample is from a density known up to a constant."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from kerneljax.core.arrays import is_traced
+from kerneljax.core.failure import Info
+from kerneljax.core.inputs import as_rows, as_weights, check_cast_against, check_count
+from kerneljax.kernels.admission import admit
+from kerneljax.kernels.algebra import Sum
+from kerneljax.kernels.base import Kernel
+from kerneljax.kernels.discrepancy import InverseMultiquadric
+from kerneljax.kernels.stein import Stein
+from kerneljax.linalg.special import not_below_zero
+from kerneljax.linalg.sums import tile_sums
+from kerneljax.stats.bandwidths import (
+    as_family,
+    family_diagonals,
+    lengthscales,
+    standardized,
+)
+from kerneljax.stats.permutation_tests import Kernels, quadratic_forms
+from kerneljax.stats.resampling import random_bits
+from kerneljax.stats.samples import Sample, check_estimator, judged, mean_within, require_rows
+from kerneljax.stats.significance import TestResult, conclude, rounding_error
+
+
+def ksd(
+    kernel: Kernel,
+    score: Callable[[Any], Any],
+    X: Any,
+    estimator: str = "unbiased",
+    *,
+    weights: Any = None,
+    mask: Any = None,
+    return_info: bool = False,
+) -> Any:
+    """The squared kernel Stein discrepancy: the mean of `Stein(kernel, score)` over pairs of rows.
+
+    `score(x)` is the gradient of the log density at one point. O(n^2) time and O(n) memory.
+
+    >>> float(kj.ksd(kj.RBF(), lambda x: -x, [2.0], "biased"))
+    5.0
+    """
+    check_estimator(estimator)
+    rows, unbiased = as_rows(X, mask=mask), estimator == "unbiased"
+    require_rows([rows], 1 + unbiased)
+    sample = Sample(rows.values, as_weights(weights, "weights", rows))
+    value, info = _ksd(admit(Stein(kernel, score), rows), sample, unbiased)
+    return info.deliver_number(value, return_info)
+
+
+@jax.jit(static_argnames="unbiased")
+def _ksd(stein: Stein, sample: Sample, unbiased: bool) -> tuple[Array, Info]:
+    value, _ = mean_within(stein, 0.0, stein.points(sample.values), sample.shares(), unbiased)
+    return judged(value if unbiased else not_below_zero(value), sample.count() > unbiased)
+
+
+def ksd_test(
+    kernel: Kernels,
+    score: Callable[[Any], Any],
+    X: Any,
+    bootstraps: int = 999,
+    *,
+    key: Array,
+    flip_probability: float = 0.5,
+    mask: Any = None,
+) -> TestResult:
+    """Test whether the rows of `X` come from the density with this score, by the wild bootstrap.
+
+    Its level is right for large samples, not exactly. A list of kernels is aggregated, and `None`
+    stands for four inverse multiquadric kernels. O(B n^2) time and O(B n) memory.
+
+    Args:
+        flip_probability: how often the bootstrap's sign changes from one row to the next. Keep 1/2
+            for independent rows. For a Markov chain, make it small beside one over the
+            autocorrelation time.
+
+    >>> X = np.random.default_rng(0).normal(1.0, size=100)
+    >>> print(f"{kj.ksd_test(None, lambda x: -x, X, 99, key=jax.random.key(0)).pvalue:.2f}")
+    0.01
+    """
+    if not is_traced(flip_probability) and not 0 < flip_probability <= 0.5:
+        raise ValueError(f"flip_probability must be in (0, 0.5], but is {flip_probability}.")
+    rows, draws = as_rows(X, mask=mask), check_count(bootstraps, "bootstraps")
+    require_rows([rows], 2)
+    sample = Sample(rows.values, as_weights(None, "mask", rows))
+    if kernel is None:
+        check_cast_against(rows)
+        kernel = _default_kernels(sample, key)
+    kernels = kernel if isinstance(kernel, list | tuple) else [kernel]
+    family = as_family([Stein(base, score) for base in kernels], rows)
+    result = _ksd_test(family, sample, key, flip_probability, draws)
+    return result.info.deliver(result)
+
+
+@jax.jit
+def _default_kernels(sample: Sample, key: Array) -> list[Kernel]:
+    sample, deviations = standardized(sample)
+    scales = lengthscales(sample, 4, jax.random.split(key)[0])
+    return [InverseMultiquadric(s * jnp.where(deviations > 0, deviations, 1)) for s in scales]
+
+
+@jax.jit(static_argnames="draws")
+def _ksd_test(family: Sum, sample: Sample, key: Array, flip: Array, draws: int) -> TestResult:
+    points, kept, n = family.points(sample.values), sample.mass(), sample.total()
+    bits = random_bits(jax.random.split(key)[1], jnp.cumsum(kept != 0), draws)
+    flips = (bits < flip * 2.0**32) & (kept[:, None] != 0)
+    signs = jnp.column_stack([kept, kept[:, None] * (1 - 2 * (jnp.cumsum(flips, axis=0) % 2))])
+    sums = tile_sums(quadratic_forms, family, (points, signs))
+    statistics, info = judged(sums / (n * (n - 1)), n > 1)
+    own = family_diagonals(family, points, kept)
+    return conclude(statistics, rounding_error(own, own, n), info)[0]

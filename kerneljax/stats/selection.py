@@ -1,0 +1,86 @@
+"""Choosing features by their dependence with a target."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from kerneljax.core.failure import Info
+from kerneljax.core.inputs import check_cast_against, check_count
+from kerneljax.kernels.admission import admit
+from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.distance import distance_quantiles
+from kerneljax.kernels.pairs import as_vectors
+from kerneljax.kernels.stationary import RBF
+from kerneljax.stats.bandwidths import standardized
+from kerneljax.stats.hsic import compute_hsic
+from kerneljax.stats.samples import Sample, paired
+
+
+def hsic_select(
+    kernel_x: Kernel | None,
+    kernel_y: Kernel | None,
+    X: Any,
+    y: Any,
+    n_features: int,
+    *,
+    mask: Any = None,
+    return_info: bool = False,
+) -> Any:
+    """The indices of the `n_features` columns of `X` on which `y` depends most, best first.
+
+    This is backward elimination (Song et al. 2012), which finds features that matter only
+    together: each round drops the fifth whose removal leaves the largest HSIC. That is about 5 d
+    evaluations. `kernel_x` sees the remaining features standardised and scaled to a total variance
+    of one, and the others as zeros. `None` is an RBF that suits the data.
+
+    >>> X = np.random.default_rng(0).normal(size=(200, 6))
+    >>> sorted(kj.hsic_select(None, None, X, X[:, 1] * X[:, 4], 2).tolist())
+    [1, 4]
+    """
+    inputs, samples = paired({"X": X, "y": y}, mask, least=4)
+    if check_count(n_features, "n_features") > (d := as_vectors(samples[0].values).shape[1]):
+        raise ValueError(f"n_features is {n_features} but X has {d} features.")
+    for rows in inputs if kernel_y is None else inputs[:1]:
+        check_cast_against(rows)
+    kernels: list[Any] = [RBF(0.7) if kernel_x is None else kernel_x, kernel_y]
+    for i, rows in enumerate(
+        [inputs[0]._replace(values=as_vectors(inputs[0].values), rounding=None), inputs[1]]
+    ):
+        if kernels[i] is not None:
+            check_kernel_type(kernels[i])
+            kernels[i] = admit(kernels[i], rows)
+    chosen, info = _select(*kernels, *samples, n_features)
+    return info.deliver_number(chosen, return_info)
+
+
+@jax.jit(static_argnames="n_features")
+def _select(
+    kernel_x: Kernel, kernel_y: Kernel | None, x: Sample, y: Sample, n_features: int
+) -> tuple[Array, Info]:
+    x, _ = standardized(x)
+    if kernel_y is None:
+        y, _ = standardized(y)
+        kernel_y = RBF(distance_quantiles(y.values, y.mass() != 0, (0.5,))[0])
+    d = x.values.shape[1]
+    sizes = [d]
+    while sizes[-1] > n_features:
+        sizes.append(max(n_features, sizes[-1] - max(1, sizes[-1] // 5)))
+
+    def eliminate(state: tuple[Array, Info], size: Array) -> tuple[tuple[Array, Info], None]:
+        order, info = state
+        is_active = jnp.argsort(order) < size
+
+        def without(i: Array, state: tuple[Array, Info]) -> tuple[Array, Info]:
+            scale = is_active.at[order[i]].set(False) / jnp.sqrt(jnp.maximum(size - 1, 1))
+            rest = x._replace(values=x.values * scale)
+            value, report = compute_hsic([kernel_x, kernel_y], [rest, y], "unbiased")
+            return state[0].at[i].set(value), state[1].require(report.ok, report.code)
+
+        left, info = jax.lax.fori_loop(0, size, without, (jnp.full(d, jnp.inf), info))
+        return (order[jnp.argsort(left)], info), None
+
+    (order, info), _ = jax.lax.scan(eliminate, (jnp.arange(d), Info.of()), np.array(sizes))
+    return jnp.where(info.ok, order[:n_features], -1), info

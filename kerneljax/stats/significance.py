@@ -1,0 +1,62 @@
+"""From resampled statistics to a p-value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from kerneljax.core.arrays import epsilon
+from kerneljax.core.failure import Info
+from kerneljax.core.fields import data
+from kerneljax.core.module import Module
+
+
+class TestResult(Module):
+    """The outcome of a test.
+
+    Attributes:
+        statistic: with one kernel, the unbiased estimate. With several, the mean over the kernels
+            of one over each kernel's own p-value.
+        pvalue: `(1 + b) / (1 + B)`, where b of the B resampled statistics are at least as large.
+        null: those B statistics.
+        info: `ok` unless the statistic could not be computed; then all of these are NaN.
+        kernel: for an `mmd_test` that chose its kernels, the one that saw the most difference.
+    """
+
+    __test__ = False  # for pytest, which would collect it by its name
+
+    statistic: Array = data()
+    pvalue: Array = data()
+    null: Array = data()
+    info: Info = data()
+    kernel: Any = data(None)
+
+
+def rounding_error(own: Array, spread: Array, n: Array) -> Array:
+    """A bound on the rounding of a statistic: in a kernel's values, and in summing their spread."""
+    return 8 * epsilon() * (own / n + jnp.abs(spread))
+
+
+def _pvalues(statistics: Array, tolerance: Array) -> Array:
+    """For each statistic, the share of all that are as large. Within rounding counts as equal."""
+    least = statistics - tolerance - 32 * epsilon() * jnp.abs(statistics)
+    return (len(statistics) - jnp.searchsorted(jnp.sort(statistics), least)) / len(statistics)
+
+
+def conclude(statistics: Array, tolerances: Array, info: Info) -> tuple[TestResult, Array]:
+    """The result, and the index of the most significant kernel.
+
+    `statistics` is `(kernels, 1 + B)`, with the observed ones first. Combining the kernels treats
+    all columns alike, so the combined statistic has a permutation p-value of exact level too.
+    """
+    pvalues = jax.vmap(_pvalues)(statistics, tolerances).astype(statistics.dtype)
+    if len(statistics) == 1:
+        combined, pvalue = statistics[0], pvalues[0, 0]
+    else:
+        combined = jnp.mean(1 / pvalues, axis=0)
+        pvalue = jnp.mean(combined >= combined[0] * (1 - 32 * epsilon()), dtype=combined.dtype)
+    null = statistics[:, 1:]
+    excess = (statistics[:, 0] - null.mean(axis=1)) / (null.std(axis=1) + tolerances)
+    best = jnp.lexsort((-excess, pvalues[:, 0]))[0]
+    return TestResult(*info.guard((combined[0], pvalue, combined[1:])), info), best
