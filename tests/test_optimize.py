@@ -26,7 +26,7 @@ class TestMinimize:
         close([result.params["x"], result.params["y"]], [1.5, 2.25], 1e-3)
         assert result.info.ok
         assert len(result.history) == result.info.steps + 1 < 70
-        assert np.all(np.diff(result.history) <= 1e-6)
+        assert np.all(np.diff(result.history) <= 0)
         assert result.history[-1] == result.loss
 
     @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()])

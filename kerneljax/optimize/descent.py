@@ -122,14 +122,14 @@ def _advance(
         )
         scale = jnp.maximum(lowest, jnp.minimum(first, 1))
         step = stepper.step(
-            run.state, Evaluation(run.theta, loss, gradient, draw, scale, tolerance)
+            run.state, Evaluation(run.theta, loss, gradient, draw, run.loss, scale, tolerance)
         )
         # The lowest of noisy losses is only the luckiest, so a stochastic run keeps its latest.
-        slack = tolerance * scale if isinstance(stepper, LBFGS) else 0
-        improved = step.accepted & (is_stochastic | ~(loss > run.loss + slack))
+        improved = step.accepted & (is_stochastic | ~(loss > run.loss))
         best = choose(improved, (run.theta, loss), (run.best, run.loss))
         steps = run.steps + step.accepted
-        history = run.history.at[steps].set(jnp.where(step.accepted, loss, run.history[steps]))
+        shown = best[1] if isinstance(stepper, LBFGS) else loss  # which rises only by rounding
+        history = run.history.at[steps].set(jnp.where(step.accepted, shown, run.history[steps]))
         is_spent = (step.status == RUNNING) & (steps >= max_steps)
         status = jnp.where(is_spent, Status.OUT_OF_STEPS.value, step.status).astype(int)
         return Run(step.theta, step.state, *best, history, steps, status), done + 1

@@ -28,6 +28,7 @@ class Evaluation(NamedTuple):
     loss: Array
     gradient: PyTree
     key: Array | None
+    lowest: Array  # of the earlier losses
     scale: Array
     tolerance: Array
 
@@ -103,7 +104,8 @@ class LBFGS(Stepper):
         t, slope = line.t, dot(line.gradient, line.direction)
         new_slope, level = dot(gradient, line.direction), at.tolerance * at.scale
         # Where the loss is flat to rounding, its slope still tells of progress (Hager and Zhang).
-        by_slope = (jnp.abs(at.loss - line.loss) <= level) & (new_slope <= -0.8 * slope)
+        blur = epsilon() ** 0.5 * at.scale
+        by_slope = (jnp.abs(at.loss - line.loss) <= blur) & (new_slope <= -0.8 * slope)
         decreased = finite & ((at.loss <= line.loss + 1e-4 * t * slope) | by_slope)
         still_steep = new_slope < 0.9 * slope
         accepted = decreased & ~(still_steep & (line.trials < 10))
@@ -123,14 +125,14 @@ class LBFGS(Stepper):
 
         # A search ends in vain once the decrease that it hopes for is lost in rounding.
         in_vain = ~decreased & ((-t * slope <= epsilon() * at.scale) | (line.trials >= 40))
-        resolution = jnp.clip(10 * searching.noise, epsilon() ** 0.5 * at.scale, 1e-2 * at.scale)
+        resolution = jnp.clip(10 * searching.noise, blur, 1e-2 * at.scale)
         little_promised = finite & (-slope <= resolution)
         is_convex = dot(x - line.x, gradient - line.gradient) > 0
         origin = choose(accepted, (x, at.loss, gradient), (line.x, line.loss, line.gradient))
         following = self._line(line.memory, *origin, ~(accepted & is_convex))
 
         # A weakly curved direction shows only after some flat steps have settled the others.
-        is_flat = line.loss - at.loss <= level
+        is_flat = at.lowest - at.loss <= level
         flat_steps = jnp.where(accepted, (flat_steps + 1) * is_flat, flat_steps)
         status = _status(
             (~finite & jnp.isinf(line.loss), Status.NOT_FINITE),
