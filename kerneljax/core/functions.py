@@ -252,7 +252,7 @@ def _by_value(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_by_value, value))
     if eqx.is_array(value):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        is_key = jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(value) if is_key else value)
         return array.shape, array.dtype, array.tobytes()
     return value if isinstance(value, Hashable) else object()

@@ -174,7 +174,7 @@ def _as_numbers(values: Any, name: str) -> Any:
     elif hasattr(values, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     elif isinstance(values, np.ma.MaskedArray):
-        array = values.astype(np.float64).filled(np.nan)
+        array = np.ma.filled(values.astype(np.float64), np.nan)
     else:
         try:
             array = np.asarray(values)

@@ -87,7 +87,7 @@ class Module(eqx.Module):
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}.")
         # copy.copy would go through Equinox's __new__, which holds on to the copy for good.
         new = object.__new__(type(self))
-        new.__dict__.update(self.__dict__)
+        object.__setattr__(new, "__dict__", dict(vars(self)))
         new._adopt(changes)
         return new
 

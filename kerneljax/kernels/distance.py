@@ -97,7 +97,7 @@ def spread_rows(kept: Array, size: int) -> tuple[Array, Array]:
     within = (index + index * 0.6180339887 % 1) / size
     ranks = jnp.where(total > size, (within * total).astype(int), index)
     rows = jnp.searchsorted(jnp.cumsum(kept), jnp.minimum(ranks, total - 1) + 1)
-    return rows, index < total
+    return rows, total > index
 
 
 def _smallest(values: Array, rank: Array) -> Array:

@@ -87,7 +87,9 @@ def _sweep(term: Term, arguments: PyTree, moves: PyTree = None) -> tuple[Array, 
         def value(moving: PyTree) -> Array:
             own, row, column = jax.tree.map(lambda a, b: a if b is None else b, local, moving)
             same = is_symmetric and i == j
-            return (1 + (is_symmetric and i != j)) * term(own, *row, *column, same)
+            return (1 + (is_symmetric and i != j)) * term(
+                own, row[0], row[1], column[0], column[1], same
+            )
 
         moving = _only(local_moves, local)
         return (
@@ -117,6 +119,6 @@ def _sweep(term: Term, arguments: PyTree, moves: PyTree = None) -> tuple[Array, 
         return (jax.tree.map(jnp.add, gradients[0], own), sides), value
 
     zeros = jax.tree.map(jnp.zeros_like, _only(moves, arguments))
-    gradients, values = jax.lax.scan(step, zeros, grid)
+    gradients, values = jax.lax.scan(step, zeros, jnp.asarray(grid))
     # One sum at the end is pairwise, where a running total would lose digits in float32.
     return values.sum(axis=0), gradients

@@ -126,13 +126,13 @@ def _advance(
         )
         # The lowest of noisy losses is only the luckiest, so a stochastic run keeps its latest.
         improved = step.accepted & (is_stochastic | ~(loss > run.loss))
-        best = choose(improved, (run.theta, loss), (run.best, run.loss))
+        best, least = choose(improved, (run.theta, loss), (run.best, run.loss))
         steps = run.steps + step.accepted
-        shown = best[1] if isinstance(stepper, LBFGS) else loss  # which rises only by rounding
+        shown = least if isinstance(stepper, LBFGS) else loss  # which rises only by rounding
         history = run.history.at[steps].set(jnp.where(step.accepted, shown, run.history[steps]))
         is_spent = (step.status == RUNNING) & (steps >= max_steps)
         status = jnp.where(is_spent, Status.OUT_OF_STEPS.value, step.status).astype(int)
-        return Run(step.theta, step.state, *best, history, steps, status), done + 1
+        return Run(step.theta, step.state, best, least, history, steps, status), done + 1
 
     def goes_on(carry: tuple[Run, Array]) -> Array:
         return (carry[0].status == RUNNING) & (carry[1] < evaluations)

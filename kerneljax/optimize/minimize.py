@@ -93,14 +93,8 @@ def conclude(
     run: Run,
     rebuild: Callable[[Theta], Any],
     eager_loss: Callable[[], Any],
-    budgeted: bool = False,
 ) -> Result:
-    """The result of a finished run, with the warning or error that it calls for.
-
-    A `budgeted` run is meant to use all its steps, as on minibatches.
-    """
-    if budgeted:
-        run = run._replace(status=run.status * (run.status != Status.OUT_OF_STEPS.value))
+    """The result of a finished run, with the warning or error that it calls for."""
     theta, loss = descent.minimum(run)
     info, theta = _report(run, theta)
     result = Result(Foreign.wrap((rebuild(theta),)), loss, run.history, info)

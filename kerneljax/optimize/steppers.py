@@ -61,7 +61,6 @@ def _status(*cases: tuple[Array, Status]) -> Array:
 class _Line(NamedTuple):
     """A search from `x` along `direction`, now trying length `t`, bracketed by `low` and `high`."""
 
-    memory: PyTree
     x: Array
     loss: Array
     gradient: Array
@@ -69,83 +68,112 @@ class _Line(NamedTuple):
     t: Array
     low: Array
     high: Array
-    noise: Array  # how much the loss moved over steps too short to move it
+    noise: Array  # how much the loss rose over steps too short to move it
     trials: Array
-    is_fresh: Array  # the direction is steepest descent
     met_nan: Array
+
+    @classmethod
+    def of(cls, x: Array, loss: Any, gradient: Array, direction: Array) -> "_Line":
+        loss, *figures = (jnp.asarray(v, x.dtype) for v in (loss, 1, 0, jnp.inf, 0, 0))
+        return cls(x, loss, gradient, direction, *figures, jnp.asarray(False))  # pyright: ignore
+
+    @property
+    def slope(self) -> Array:
+        return dot(self.gradient, self.direction)
+
+    def narrowed(self, loss: Array, finite: Array, decreased: Array) -> "_Line":
+        t, rise = self.t, loss - self.loss
+        low, high = jnp.where(decreased, t, self.low), jnp.where(decreased, self.high, t)
+        parabola = -self.slope * t * t / (2 * (rise - self.slope * t))
+        shorter = jnp.where(jnp.isfinite(parabola), jnp.clip(parabola, t / 10, t / 2), t / 5)
+        longer = t * (2 + self.trials / 2)  # gently at first: plateaus flank most lengthscales
+        return self._replace(
+            t=jnp.select([jnp.isinf(high), low > 0], [longer, (low + high) / 2], shorter),
+            low=low,
+            high=high,
+            noise=jnp.maximum(self.noise, jnp.where(finite & (t < 1e-3), rise, 0)),
+            trials=self.trials + 1,
+            met_nan=self.met_nan | ~finite,
+        )
+
+
+class _Search(NamedTuple):
+    line: _Line
+    memory: PyTree
+    flat_steps: Array
+    earlier_gradient: Array  # from before the last step that made progress
+    is_fresh: Array  # the direction is steepest descent
+    is_probe: Array
+
+
+def _unit(v: Array) -> Array:
+    v = safe_divide(v, jnp.max(jnp.abs(v), initial=0))
+    return safe_divide(v, jnp.linalg.norm(v))
 
 
 class LBFGS(Stepper):
-    """optax's L-BFGS directions, with a bracketing search for the weak Wolfe conditions."""
+    """optax's L-BFGS directions, with a bracketing search for the weak Wolfe conditions.
+
+    A parameter in large units, such as a mean of 500 beside logarithms, is so weakly curved that
+    the loss looks flat. So before stopping, it probes along the slopes that have not changed.
+    """
 
     def _directions(self, x: Array) -> optax.GradientTransformation:
         return optax.scale_by_lbfgs(memory_size=30 if x.size <= 1000 else 10)
 
-    def _line(self, memory: PyTree, x: Array, loss: Any, gradient: Array, fresh: Any) -> _Line:
-        directions = self._directions(x)
-        ascent, memory = directions.update(gradient, choose(fresh, directions.init(x), memory), x)
-        # Without curvature to go by, a step of length one suits log-parameters at any loss scale.
-        unit = safe_divide(gradient, jnp.max(jnp.abs(gradient), initial=0))
-        direction = -jnp.where(fresh, safe_divide(unit, jnp.linalg.norm(unit)), ascent)  # pyright: ignore
-        loss, *bracket = (jnp.asarray(v, x.dtype) for v in (loss, 1, 0, jnp.inf, 0))
-        flags = jnp.zeros((), int), jnp.asarray(fresh), jnp.asarray(False)
-        return _Line(memory, x, loss, gradient, direction, *bracket, *flags)
-
-    def init(self, theta: PyTree) -> tuple[_Line, Array]:
+    def init(self, theta: PyTree) -> _Search:
         x = ravel_pytree(theta)[0].astype(float_dtype())
-        line = self._line(self._directions(x).init(x), x, jnp.inf, jnp.zeros_like(x), True)
-        return line, jnp.zeros((), int)
+        zero, flags = jnp.zeros_like(x), (jnp.asarray(True), jnp.asarray(False))
+        line = _Line.of(x, jnp.inf, zero, zero)
+        return _Search(line, self._directions(x).init(x), jnp.zeros((), int), zero, *flags)
 
-    def step(self, state: tuple[_Line, Array], at: Evaluation) -> Step:
-        line, flat_steps = state
-        x, unravel = ravel_pytree(at.theta)
-        x, gradient = x.astype(line.x.dtype), ravel_pytree(at.gradient)[0].astype(line.x.dtype)
+    def step(self, state: _Search, at: Evaluation) -> Step:
+        line, (flat, unravel) = state.line, ravel_pytree(at.theta)
+        x, gradient = (v.astype(line.x.dtype) for v in (flat, ravel_pytree(at.gradient)[0]))
         finite = jnp.isfinite(at.loss) & jnp.isfinite(gradient).all()
-        t, slope = line.t, dot(line.gradient, line.direction)
-        new_slope, level = dot(gradient, line.direction), at.tolerance * at.scale
+        slope, new_slope = line.slope, dot(gradient, line.direction)
+        level, blur = at.tolerance * at.scale, epsilon() ** 0.5 * at.scale
         # Where the loss is flat to rounding, its slope still tells of progress (Hager and Zhang).
-        blur = epsilon() ** 0.5 * at.scale
         by_slope = (jnp.abs(at.loss - line.loss) <= blur) & (new_slope <= -0.8 * slope)
-        decreased = finite & ((at.loss <= line.loss + 1e-4 * t * slope) | by_slope)
-        still_steep = new_slope < 0.9 * slope
-        accepted = decreased & ~(still_steep & (line.trials < 10))
-
-        low, high = jnp.where(decreased, t, line.low), jnp.where(decreased, line.high, t)
-        parabola = -slope * t * t / (2 * (at.loss - line.loss - slope * t))
-        shorter = jnp.where(jnp.isfinite(parabola), jnp.clip(parabola, t / 10, t / 2), t / 5)
-        longer = t * (2 + line.trials / 2)  # gently at first: plateaus flank most lengthscales
-        searching = line._replace(
-            t=jnp.select([jnp.isinf(high), low > 0], [longer, (low + high) / 2], shorter),
-            low=low,
-            high=high,
-            noise=jnp.maximum(line.noise, jnp.where(finite & (t < 1e-3), at.loss - line.loss, 0)),
-            trials=line.trials + 1,
-            met_nan=line.met_nan | ~finite,
-        )
+        decreased = finite & ((at.loss <= line.loss + 1e-4 * line.t * slope) | by_slope)
+        accepted = decreased & ((new_slope >= 0.9 * slope) | (line.trials >= 10))
+        narrowed = line.narrowed(at.loss, finite, decreased)
 
         # A search ends in vain once the decrease that it hopes for is lost in rounding.
-        in_vain = ~decreased & ((-t * slope <= epsilon() * at.scale) | (line.trials >= 40))
-        resolution = jnp.clip(10 * searching.noise, blur, 1e-2 * at.scale)
-        little_promised = finite & (-slope <= resolution)
-        is_convex = dot(x - line.x, gradient - line.gradient) > 0
-        origin = choose(accepted, (x, at.loss, gradient), (line.x, line.loss, line.gradient))
-        following = self._line(line.memory, *origin, ~(accepted & is_convex))
+        is_hopeless = (-line.t * slope <= epsilon() * at.scale) | (line.trials >= 40)
+        in_vain = ~decreased & (is_hopeless | (state.is_probe & (line.low == 0)))
+        little_promised = finite & (-slope <= jnp.clip(10 * narrowed.noise, blur, 1e-2 * at.scale))
+        progressed = accepted & ~(at.lowest - at.loss <= jnp.where(state.is_probe, blur, level))
+        flat_steps = jnp.where(progressed, 0, state.flat_steps + accepted)
+        is_settled = (accepted & (flat_steps >= 3)) | (in_vain & little_promised)
 
-        # A weakly curved direction shows only after some flat steps have settled the others.
-        is_flat = at.lowest - at.loss <= level
-        flat_steps = jnp.where(accepted, (flat_steps + 1) * is_flat, flat_steps)
+        x, loss, gradient = choose(accepted, (x, at.loss, gradient), line[:3])
+        is_fresh = ~(dot(x - line.x, gradient - line.gradient) > 0)
+        directions = self._directions(x)
+        ascent, memory = directions.update(
+            gradient, choose(is_fresh, directions.init(x), state.memory), x
+        )
+        earlier = jnp.where(progressed, line.gradient, state.earlier_gradient)
+        unchanged = gradient * (jnp.abs(gradient - earlier) < jnp.abs(gradient) / 2)
+        # Without curvature to go by, a step of length one suits log-parameters at any loss scale.
+        ascent = jnp.select(
+            [is_settled, is_fresh], [_unit(unchanged), _unit(gradient)], jnp.asarray(ascent)
+        )
+        following = _Search(
+            _Line.of(x, loss, gradient, -ascent), memory, flat_steps, earlier, is_fresh, is_settled
+        )
+
         status = _status(
             (~finite & jnp.isinf(line.loss), Status.NOT_FINITE),
             (accepted & jnp.all(gradient == 0), Status.OK),
-            (in_vain & little_promised, Status.OK),
-            (in_vain & line.is_fresh, Status.STALLED),
-            ((flat_steps >= 8) & line.met_nan & ~little_promised, Status.STALLED),
-            (flat_steps >= 8, Status.OK),
-            ((flat_steps >= 3) & jnp.all(jnp.abs(gradient) <= 1e-3 * level), Status.OK),
+            (state.is_probe & (in_vain | accepted) & ~progressed, Status.OK),
+            (is_settled & line.met_nan & ~little_promised, Status.STALLED),
+            (is_settled & jnp.all(unchanged == 0), Status.OK),
+            (in_vain & ~is_settled & state.is_fresh, Status.STALLED),
         )
-        line = choose(accepted | in_vain, following, searching)
-        theta = unravel((line.x + line.t * line.direction).astype(ravel_pytree(at.theta)[0].dtype))
-        return Step((line, flat_steps), theta, accepted, status)
+        state = choose(accepted | in_vain, following, state._replace(line=narrowed))
+        trial = state.line.x + state.line.t * state.line.direction
+        return Step(state, unravel(trial.astype(flat.dtype)), accepted, status)
 
 
 class Optax(Stepper):

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from kerneljax.core.arrays import USE_X64, is_single, is_traced, take
-from kerneljax.core.failure import ConvergenceWarning
+from kerneljax.core.failure import ConvergenceWarning, Status
 from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import check_count
 from kerneljax.core.parameters import unconstrain
@@ -30,6 +30,9 @@ class SearchSpace:
 
     A model that knows better has a method `search_space(X, y, **data)` that returns a subclass.
     """
+
+    # Otherwise a minimum may lie on a kink, where a search stalls with a gradient that is not zero.
+    is_smooth = True
 
     def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any | None:
         """The model with values that suit the data."""
@@ -91,6 +94,7 @@ def tune(
         raise TypeError(f"tune needs a model, such as kj.GP(kernel), but got {model!r}.")
     if hasattr(model, "initialized"):  # a model whose shapes depend on the data
         model = model.initialized(X, mask=data.get("mask"))
+    # A model's own optimiser runs on minibatches, and is meant to use all its steps.
     budgeted = optimizer is None and getattr(model, "default_optimizer", None) is not None
     optimizer = model.default_optimizer if budgeted else optimizer
     space = model.search_space(X, y, **data) if hasattr(model, "search_space") else SearchSpace()
@@ -140,8 +144,11 @@ def tune(
         centre = starts[i % 2 if scaled else 0].best
         starts.append(descent.begin(_perturbed(centre, jax.random.fold_in(key, i))))  # pyright: ignore
     run = _lowest([descent.finish(start) for start in starts])
+    expected = [Status.OUT_OF_STEPS] * budgeted + [Status.STALLED] * (not space.is_smooth)
+    for status in expected:
+        run = run._replace(status=run.status * (run.status != status.value))
 
-    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key), budgeted)
+    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key))
     # If even a start that suits the data lies on the floor, the search never had room to move.
     floors = [_call(outcomes, theta)[1] for theta in (run.best, *scaled[:1])]
     floor = None if floors[0] is None else jax.lax.stop_gradient(jnp.maximum(floors[0], floors[-1]))

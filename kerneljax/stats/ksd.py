@@ -92,7 +92,7 @@ def ksd_test(
     if kernel is None:
         check_cast_against(rows)
         kernel = _default_kernels(sample, key)
-    kernels = kernel if isinstance(kernel, list | tuple) else [kernel]
+    kernels: Any = kernel if isinstance(kernel, list | tuple) else [kernel]
     family = as_family([Stein(base, score) for base in kernels], rows)
     result = _ksd_test(family, sample, key, flip_probability, draws)
     return result.info.deliver(result)

@@ -176,7 +176,7 @@ def _hsic_test(families: list[Any], samples: list[Sample], key: Array, draws: in
             family, sample, _ = default_family(sample, 4, keys[0])
         matrices = [centred(kernel, sample, "unbiased") for kernel in family.parts]
         sides.append((family, family.points(sample.values)))
-        own.append(family_diagonals(*sides[-1], kept))
+        own.append(family_diagonals(family, sides[-1][1], kept))
         offsets.append(jnp.stack([matrix.offsets for matrix in matrices], axis=1))
         is_resolved &= jnp.stack([matrix.is_resolved for matrix in matrices]).any()
 
@@ -190,4 +190,6 @@ def _hsic_test(families: list[Any], samples: list[Sample], key: Array, draws: in
     # The error in one kernel's values is weighted by the spread of the other's.
     spreads = [jnp.abs(o - 2 * dot(kept, a) / n) for o, a in zip(own, offsets, strict=True)]
     scale = (jnp.outer(own[0], spreads[1]) + jnp.outer(spreads[0], own[1])).ravel()
-    return conclude(statistics, rounding_error(scale, jnp.outer(*spreads).ravel(), n), info)[0]
+    return conclude(
+        statistics, rounding_error(scale, jnp.outer(spreads[0], spreads[1]).ravel(), n), info
+    )[0]

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from kerneljax.core.failure import Info
@@ -82,5 +81,5 @@ def _select(
         left, info = jax.lax.fori_loop(0, size, without, (jnp.full(d, jnp.inf), info))
         return (order[jnp.argsort(left)], info), None
 
-    (order, info), _ = jax.lax.scan(eliminate, (jnp.arange(d), Info.of()), np.array(sizes))
+    (order, info), _ = jax.lax.scan(eliminate, (jnp.arange(d), Info.of()), jnp.array(sizes))
     return jnp.where(info.ok, order[:n_features], -1), info
