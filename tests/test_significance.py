@@ -97,3 +97,11 @@ def test_resampling_is_uniform():
         counts = np.unique(draws, axis=0, return_counts=True)[1]
         assert len(counts) == outcomes
         assert chisquare(counts).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("n", [40, 1501])
+def test_the_hsic_null_holds_the_statistics_of_permuted_rows(n):
+    X, Y, k = normal(n, 2), normal(n, 2, seed=1), kj.RBF(1.3)
+    orders = resampling.permutations(jax.random.split(KEY)[1], n, n, 3).T
+    expected = [kj.hsic(k, k, X, Y[order]) for order in orders]
+    close(kj.hsic_test(k, k, X, Y, 3, key=KEY).null, expected, 1e-3)

@@ -101,13 +101,15 @@ def spread_rows(kept: Array, size: int) -> tuple[Array, Array]:
 
 
 def _smallest(values: Array, rank: Array) -> Array:
-    """The `rank`-th smallest of positive values, by bisection on their bits: faster than a sort."""
-    width = 8 * values.dtype.itemsize
-    bits = jax.lax.bitcast_convert_type(values, np.dtype(f"int{width}"))
+    """The `rank`-th smallest of positive values, by bisection on their bits: faster than a sort.
+
+    Values that are equal in float32 count as equal.
+    """
+    bits = jax.lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
 
     def next_bit(step: Array, found: Array) -> Array:
-        trial = found | (jnp.ones_like(found) << (width - 2 - step).astype(found.dtype))
+        trial = found | (jnp.ones_like(found) << (30 - step).astype(jnp.int32))
         return jnp.where(jnp.sum(bits < trial, dtype=jnp.int32) < rank, trial, found)
 
-    found = jax.lax.fori_loop(0, width - 1, next_bit, jnp.zeros((), bits.dtype))
-    return jax.lax.bitcast_convert_type(found, values.dtype)
+    found = jax.lax.fori_loop(0, 31, next_bit, jnp.zeros((), jnp.int32))
+    return jnp.where(bits == found, values, jnp.inf).min()

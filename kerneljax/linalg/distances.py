@@ -1,6 +1,7 @@
 """Distances between all rows of two arrays, with no `(n, m, d)` array and no cancellation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,34 +59,40 @@ def squared_distances(
     in relative terms too; `same` says that `a` is `b`, so that the diagonal is known to be zero.
     """
 
-    def by_differences(a: Array, b: Array, scale: Array) -> Array:
-        return sum_over_features(jnp.square, a, b, scale, rough=rough)
-
     if a.shape[1] <= (tuning().rough_features if rough else tuning().direct_features):
-        return by_differences(a, b, scale)
+        return sum_over_features(jnp.square, a, b, scale, rough=rough)
+    known_zero = jnp.eye(len(a), len(b), dtype=bool) & same
 
-    centre = jax.lax.stop_gradient(b.mean(axis=0))
-    u, v = (a - centre) * scale, (b - centre) * scale
-    u2, v2 = jnp.sum(u * u, axis=1, keepdims=True), jnp.sum(v * v, axis=1, keepdims=True)
-    norms, known_zero = u2 + v2.T, jnp.eye(len(a), len(b), dtype=bool) & same
-    if rough:
-        least = (1e-2 if is_single() else 1e-6) * norms
-        is_accurate = jnp.all(known_zero | jax.lax.stop_gradient(norms - 2 * inner(u, v) >= least))
-    else:
-        limit = (32.0 if strict else 256.0) if is_single() else (1e3 if strict else 1e5)
-        # A pair with one short point is safe: either both are short, or they are far apart.
-        is_accurate = jax.lax.stop_gradient(jnp.minimum(u2.max(), v2.max())) <= limit
-    is_accurate = _in_whole_batch(is_accurate)
+    def by_product(u: Array, v: Array, factor: Any, otherwise: Callable[[], Array]) -> Array:
+        """`factor * |u - v|^2` if the product is accurate, and else `otherwise()`."""
+        u2, v2 = jnp.sum(u * u, axis=1, keepdims=True), jnp.sum(v * v, axis=1, keepdims=True)
+        if rough:
+            least = (1e-2 if is_single() else 1e-6) * (u2 + v2.T)
+            is_accurate = jnp.all(known_zero | (u2 + v2.T - 2 * inner(u, v) >= least))
+        else:
+            limit = (32.0 if strict else 256.0) if is_single() else (1e3 if strict else 1e5)
+            # A pair with one short point is safe: either both are short, or they are far apart.
+            is_accurate = factor * jnp.minimum(u2.max(), v2.max()) <= limit
+        is_accurate = _in_whole_batch(jax.lax.stop_gradient(is_accurate))
+        if u.shape[1] <= _AUGMENTED_FEATURES:
+            # Two more columns put the norms, and their gradients, inside the one product.
+            u = jnp.concatenate([u, -u2 / 2, jnp.ones_like(u2)], axis=1)
+            v = jnp.concatenate([v, jnp.ones_like(v2), -v2 / 2], axis=1)
+            norms = 0
+        else:
+            norms = jnp.where(is_accurate, u2, 0) + jnp.where(is_accurate, v2, 0).T
+        fallback = jax.checkpoint(lambda: -0.5 * otherwise())  # pyright: ignore
+        products = jax.lax.cond(is_accurate, lambda: inner(u, v), fallback)
+        return jnp.where(is_accurate, factor, 1) * (norms - 2 * products)
 
-    if a.shape[1] <= _AUGMENTED_FEATURES:
-        # Two more columns put the norms, and their gradients, inside the one product.
-        u = jnp.concatenate([u, -u2 / 2, jnp.ones_like(u2)], axis=1)
-        v = jnp.concatenate([v, jnp.ones_like(v2), -v2 / 2], axis=1)
-        norms = 0
-    else:
-        norms = jnp.where(is_accurate, u2, 0) + jnp.where(is_accurate, v2, 0).T
-    fallback = jax.checkpoint(lambda: -0.5 * by_differences(a, b, scale))  # pyright: ignore
-    r2 = norms - 2 * jax.lax.cond(is_accurate, lambda: inner(u, v), fallback)
+    def centred() -> Array:
+        centre = jax.lax.stop_gradient(b.mean(axis=0))
+        by_differences = lambda: sum_over_features(jnp.square, a, b, scale, rough=rough)  # noqa: E731
+        return by_product((a - centre) * scale, (b - centre) * scale, 1.0, by_differences)
+
+    # Wide points are costly to copy, and are often short enough as they stand.
+    is_wide = a.shape[1] > _AUGMENTED_FEATURES and scale.ndim == 0 and not rough
+    r2 = by_product(a, b, scale**2, centred) if is_wide else centred()
     return jnp.where(known_zero, 0, r2) if rough else not_below_zero(r2)
 
 

@@ -35,6 +35,9 @@ from kerneljax.stats.significance import TestResult, conclude, rounding_error
 
 Kernels = Kernel | list[Kernel] | None
 
+# Up to this size, looking up a stored kernel matrix beats evaluating it for each permutation.
+_STORED_ROWS = 1500
+
 
 def mmd_test(
     kernel: Kernels,
@@ -135,7 +138,8 @@ def hsic_test(
 
     Lists of kernels are aggregated over all their pairs, at an exact level. `None` stands for four
     RBF kernels on the standardised features. With B permutations it takes O(B n^2) time and O(B n)
-    memory. The kernel of `Y` is evaluated for each permutation, so make `Y` the cheaper variable.
+    memory. Beyond 1,500 rows the kernel of `Y` is evaluated for each permutation, so make `Y` the
+    cheaper variable.
 
     >>> x = np.arange(30)
     >>> print(f"{kj.hsic_test(None, None, x, x, 99, key=jax.random.key(0)).pvalue:.2f}")
@@ -152,19 +156,31 @@ def hsic_test(
 
 
 def _permuted_products(shared: Any, a: Any, u: Any, b: Any, v: Any, same: Any) -> Array:
-    """`sum_ij K_ij L_(order i, order j)` for each order and each pair of kernels."""
-    family_x, family_y, y, means_y = shared
+    """`sum_ij K_ij L_(order i, order j)` for each pair of kernels and each order."""
+    family_x, family_y, y, means_y, stored = shared
     (a, left), (b, right), (u, rows), (v, columns) = a, b, u, v
     K = jnp.stack(family_tiles(family_x, a, b, same)) - left.T[:, :, None] - right.T[:, None]
-    K = (off_diagonal(K, same) * u[:, None] * v).reshape(len(K), -1)
+    K, columns = off_diagonal(K, same) * u[:, None] * v, columns.T
 
-    def products(order: tuple[Array, Array]) -> Array:
-        # K is centred, so L need not be. Taking off its mean spares float32.
-        tiles = family_tiles(family_y, take(y, order[0]), take(y, order[1]), same)
-        L = jnp.stack([tile - mean for tile, mean in zip(tiles, means_y, strict=True)])
-        return inner(K, L.reshape(len(L), -1)).ravel()
+    def one_order(order: tuple[Array, Array]) -> Array:
+        L = _less_means(family_y, means_y, take(y, order[0]), take(y, order[1]), same)
+        return inner(K.reshape(len(K), -1), L.reshape(len(L), -1)).ravel()
 
-    return jax.lax.map(products, (rows.T, columns.T)).T
+    def one_row(row: tuple[Array, Array]) -> Array:
+        index = row[1][:, None], columns
+        looked_up = (
+            L.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False) for L in stored
+        )
+        return jnp.stack([inner(row[0], L) for L in looked_up], axis=1).reshape(-1, len(columns))
+
+    if stored is None:
+        return jax.lax.map(one_order, (rows.T, columns)).T
+    return jax.lax.map(one_row, (K.swapaxes(0, 1), rows)).sum(axis=0)
+
+
+def _less_means(family: Sum, means: Array, a: Points, b: Points, same: Any) -> Array:
+    # K is centred, so L need not be. Taking off its mean spares float32.
+    return jnp.stack(family_tiles(family, a, b, same)) - means[:, None, None]
 
 
 @jax.jit(static_argnames="draws")
@@ -183,7 +199,9 @@ def _hsic_test(families: list[Any], samples: list[Sample], key: Array, draws: in
     shuffles = resampling.permutations(keys[1], len(kept), samples[0].count(), draws)
     orders = jnp.column_stack([jnp.arange(len(kept), dtype=shuffles.dtype), shuffles])
     (family_x, x), (family_y, y) = sides
-    shared = family_x, family_y, y, 2 * dot(kept, offsets[1]) / n
+    means = 2 * dot(kept, offsets[1]) / n
+    stored = list(_less_means(family_y, means, y, y, True)) if len(kept) <= _STORED_ROWS else None
+    shared = family_x, family_y, y, means, stored
     sums = tile_sums(_permuted_products, shared, ((x, offsets[0]), (kept, orders)))
     is_constant = is_one_point(samples[0].values) | is_one_point(samples[1].values)
     statistics, info = judged(sums / (n * (n - 3)) * ~is_constant, n >= 4, is_resolved)
