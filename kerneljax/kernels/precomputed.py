@@ -1,0 +1,56 @@
+"""A kernel whose values were computed elsewhere."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import is_traced
+from kerneljax.core.fields import data
+from kerneljax.core.inputs import as_rows
+from kerneljax.kernels.base import TileKernel
+from kerneljax.kernels.pairs import Pairs, as_vectors
+
+
+class Precomputed(TileKernel):
+    """$k(i, j) = K_{ij}$: the inputs are row numbers of a symmetric matrix over all points.
+
+    So it works in any model, and in sums and products. Results are differentiable in the matrix,
+    which never trains. An input that is no row number gives NaN.
+
+    >>> k = kj.Precomputed([[2, 1, 0], [1, 2, 1], [0, 1, 2]])
+    >>> print(k([0, 1], [2]))
+    [[0.]
+     [1.]]
+    """
+
+    matrix: Array = data()
+
+    def validate(self) -> None:
+        matrix = as_vectors(as_rows(self.matrix, "matrix").values)
+        if matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(
+                f"matrix must be square, over the points to fit and to predict, but has shape "
+                f"{matrix.shape}."
+            )
+        if not is_traced(matrix):
+            values = np.asarray(matrix)
+            if (skew := np.abs(values - values.T).max()) > 1e-4 * np.abs(values).max():
+                raise ValueError(f"matrix must be symmetric, but is off by up to {skew:.3g}.")
+        object.__setattr__(self, "matrix", matrix)
+
+    def prepare(self, X: PyTree) -> Array:
+        numbers = as_vectors(X)
+        if numbers.shape[1] != 1:
+            raise ValueError(
+                f"X has shape {numbers.shape}, but the inputs of a Precomputed kernel are row "
+                f"numbers of its matrix of shape {self.matrix.shape}, such as np.arange(n)."
+            )
+        return numbers[:, 0]
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        def checked(numbers: Array) -> Array:
+            is_valid = (numbers >= 0) & (numbers % 1 == 0)
+            return jnp.where(is_valid, numbers, len(self.matrix)).astype(jnp.int32)
+
+        i, j = pairs.spread(checked(pairs.a.prepared), checked(pairs.b.prepared))
+        return self.matrix.at[i, j].get(mode="fill", fill_value=jnp.nan)

@@ -1,0 +1,1 @@
+"""The quadratic program behind every support vector machine."""

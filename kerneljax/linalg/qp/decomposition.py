@@ -1,0 +1,207 @@
+"""The outer loop: working sets of the worst violators, among rows that shrink to those in play."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
+from kerneljax.core.failure import Info, Status
+from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
+from kerneljax.linalg.qp.sparse import add_product, to_front
+from kerneljax.linalg.qp.steps import Block
+
+P = dict(rel=0.1, cap=100, shrink=0.3, band=0.5, keep=2, grow=4)
+
+# The largest estimated rounding of the outputs, relative to their unit, that is still handed out.
+_TRUSTED_ERROR = 2e-2
+# Under a hard margin, weights this large prove that the margin is under 1/200 of the points' length.
+_RUNAWAY = 1e5
+
+
+class Plan(NamedTuple):
+    """How to solve: the inner method, the limits, and the sizes of a working set and of a tile."""
+
+    inner: Callable[[Block, Array, Array], Array]
+    tol: Array
+    max_steps: Array
+    size: int
+    tile: tuple[int, int]
+    shrinks: bool
+
+
+class _State(NamedTuple):
+    w: Array
+    residual: Array
+    steps: Array
+    is_convex: Array
+
+
+class _Verdict(NamedTuple):
+    """Each weight's violations on either side of `middle`, and the gap that they leave."""
+
+    up: Array
+    down: Array
+    middle: Array
+    gap: Array
+    tol: Array
+    runs_away: Array
+    may_go_on: Array
+
+
+def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -> _Verdict:
+    up, down = slopes(state.w, state.residual, dual.lower, dual.upper, dual.epsilon)
+    if active is not None:
+        counts = by_row(jnp.arange(len(up)) < active, up)
+        up, down = jnp.where(counts, up, -jnp.inf), jnp.where(counts, down, jnp.inf)
+    # The weight of a point at the origin has no effect, but can run away all the same.
+    sizes = jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal)
+    effect = jnp.abs(state.w * by_row(sizes, up))
+    top, bottom, largest = jnp.stack([up, -down, effect]).max(-1, keepdims=True)
+    middle = midpoint(top, -bottom)
+    # No step can close a gap that is below the last digit of a weight or of a residual.
+    tol = jnp.maximum(plan.tol, 4 * epsilon() * jnp.max(largest + jnp.abs(middle)))
+    largest = largest.max() / dual.unit
+    runs_away = dual.is_unbounded & (largest > _RUNAWAY)
+    patience = jnp.where(runs_away, plan.max_steps // 10, plan.max_steps)
+    may_go_on = state.is_convex & (epsilon() * largest <= _TRUSTED_ERROR) & (state.steps < patience)
+    gap = jnp.max(top + bottom)
+    return _Verdict(up - middle, middle - down, middle, gap, tol, runs_away, may_go_on)
+
+
+def _best(scores: Array, count: int) -> Array:
+    # XLA has a fast partial sort for float32 only.
+    return lax.top_k(scores.astype(jnp.float32), count)[1]
+
+
+def _working_set(dual: Dual, w: Array, verdict: _Verdict, previous: Array) -> Array:
+    """Half of the previous set, free weights first, and the worst violators on either side."""
+    size, least = len(previous), jnp.finfo(jnp.float32).min
+    free = as_columns(is_free(dual, w)[previous]).any(axis=1)
+    chosen = previous[_best(free * size - jnp.arange(size), int(size / P["keep"]))]
+    if w.ndim == 1:
+        sides = [verdict.up, verdict.down]
+    else:
+        sides = [verdict.up.max(-1) + verdict.down.max(-1)]
+    for left, scores in zip(range(len(sides), 0, -1), sides, strict=True):
+        scores = jnp.maximum(scores, least).at[chosen].set(-jnp.inf)
+        chosen = jnp.concatenate([_best(scores, (size - len(chosen)) // left), chosen])
+    return chosen
+
+
+def _improve(
+    dual: Dual, plan: Plan, state: _State, verdict: _Verdict, K: Array, chosen: Any, moves: Any
+) -> tuple[Array, Array]:
+    """New weights for the chosen rows, and whether the kernel was convex on the way to them."""
+    w, residual, lower, upper, diagonal = take(
+        (state.w, state.residual - verdict.middle, dual.lower, dual.upper, dual.diagonal), chosen
+    )
+    if dual.epsilon is not None:
+        # Each weight keeps to one side of zero for the round, where |w| is linear.
+        positive = jnp.where(w == 0, residual > 0, w > 0)
+        residual -= jnp.where(positive, dual.epsilon, -dual.epsilon)
+        lower, upper = jnp.where(positive, 0, lower), jnp.where(positive, upper, 0)
+    if moves is not None:
+        lower, upper = (jnp.where(by_row(moves, w), end, w) for end in (lower, upper))
+    largest = jnp.abs(diagonal).max()
+    sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
+    block = Block(K, sizes, residual, lower - w, upper - w)
+    # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
+    tol = jnp.maximum(P["rel"] * verdict.gap, verdict.tol / 2)
+    x = plan.inner(block, tol, jnp.minimum(P["cap"] + P["grow"] * state.steps, 1000))
+    # What rounding leaves beside a bound would count as a free support vector.
+    near = 4 * epsilon() * jnp.abs(x).max()
+    new = jnp.where(x <= block.lower + near, lower, jnp.clip(w + x, lower, upper))
+    new = jnp.where(x >= block.upper - near, upper, new)
+    allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
+    return new, ~(jnp.sum(x * (dot(K, x) + allowance * x)) < 0)
+
+
+def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target: Any) -> _State:
+    """Rounds on the first `active` rows, until their gap is `target` or the tolerance."""
+    n = len(state.w)
+    whole = dual.tile(dual.points, dual.points, same=True) if n <= plan.size else None
+
+    def goes_on(carry: tuple[_State, _Verdict, Array]) -> Array:
+        return carry[1].may_go_on & (carry[1].gap > jnp.maximum(carry[1].tol, target))
+
+    def one_round(carry: tuple[_State, _Verdict, Array]) -> tuple[_State, _Verdict, Array]:
+        state, verdict, chosen = carry
+        if whole is not None:
+            w, is_convex = _improve(dual, plan, state, verdict, whole, slice(None), None)
+            residual = state.residual - dot(whole, w - state.w)
+        else:
+            chosen = _working_set(dual, state.w, verdict, chosen)
+            points = take(dual.points, chosen)
+            K = dual.tile(points, points, same=True)
+            # A shrunk row may fill up the set, but its residual is stale, so it stays put.
+            moves = None if active is None else chosen < active
+            new, is_convex = _improve(dual, plan, state, verdict, K, chosen, moves)
+            span, change = (0, n if active is None else active), state.w[chosen] - new
+            residual = add_product(
+                dual.tile, state.residual, dual.points, span, points, change, plan.tile
+            )
+            w = state.w.at[chosen].set(new, unique_indices=True)
+        state = _State(w, residual, state.steps + 1, is_convex)
+        return state, _judge(dual, plan, state, active), chosen
+
+    first = jnp.arange(min(plan.size, n), dtype=jnp.int32)
+    return lax.while_loop(goes_on, one_round, (state, _judge(dual, plan, state, active), first))[0]
+
+
+def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
+    """Descents on the rows that are in play. The others catch up with one product after each."""
+    n = len(state.w)
+
+    def epoch(carry: tuple[_State, _Verdict]) -> tuple[_State, _Verdict]:
+        state, verdict = carry
+        if state.w.ndim == 1:
+            violation = jnp.maximum(verdict.up, verdict.down)
+        else:  # it takes two weights of a row to move
+            violation = jnp.sort(jnp.maximum(verdict.up, verdict.down), axis=1)[:, -2]
+        order, active = to_front(violation > -P["band"] * verdict.gap)
+        by_rows = ("points", "diagonal", "lower", "upper")
+        ordered = dual._replace(**{name: take(getattr(dual, name), order) for name in by_rows})
+        before = state._replace(w=state.w[order], residual=state.residual[order])
+        after = _descend(ordered, plan, before, active, P["shrink"] * verdict.gap)
+        points, change = ordered.points, before.w - after.w
+        residual = add_product(dual.tile, after.residual, points, (active, n), points, change)
+        w, residual = (jnp.zeros_like(v).at[order].set(v) for v in (after.w, residual))
+        state = after._replace(w=w, residual=residual)
+        return state, _judge(dual, plan, state)
+
+    def goes_on(carry: tuple[_State, _Verdict]) -> Array:
+        return carry[1].may_go_on & (carry[1].gap > carry[1].tol)
+
+    return lax.while_loop(goes_on, epoch, (state, _judge(dual, plan, state)))[0]
+
+
+def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array, Info]:
+    """The weights, their residual `targets - K w` and the report. `start` must be feasible."""
+    n, residual = len(dual.targets), dual.targets
+    if start is not None:
+        residual = add_product(dual.tile, residual, dual.points, (0, n), dual.points, -start)
+    w = jnp.zeros_like(residual) if start is None else start
+    state = _State(w, residual, jnp.zeros((), int), jnp.asarray(True))
+    if plan.shrinks and n > plan.size:
+        state = _descend_shrinking(dual, plan, state)
+    else:
+        state = _descend(dual, plan, state, None, 0)
+
+    verdict = _judge(dual, plan, state)
+    converged = verdict.gap <= verdict.tol
+    # Each term of K w is rounded on its own, so their errors add in squares.
+    error = epsilon() * jnp.linalg.norm(state.w * by_row(dual.diagonal / dual.unit, w))
+    is_trusted = error <= _TRUSTED_ERROR
+    is_finite = jnp.isfinite(state.residual + by_row(dual.diagonal, w) + state.w)
+    info = (
+        Info.of(steps=state.steps, residual=jnp.maximum(verdict.gap, 0))
+        .require(jnp.all(is_finite & (dual.lower <= dual.upper)), Status.NOT_FINITE)
+        .require(state.is_convex, Status.INDEFINITE_KERNEL)
+        .require(~verdict.runs_away | (converged & is_trusted), Status.INSEPARABLE)
+        .require(is_trusted, Status.CANCELLATION)
+        .require(converged, Status.OUT_OF_STEPS)
+    )
+    return state.w, state.residual, info

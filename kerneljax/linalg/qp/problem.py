@@ -1,0 +1,67 @@
+"""The dual problem, and its optimality conditions."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.linalg.tiles import Tile
+
+
+class Dual(NamedTuple):
+    """Minimise `w.K w / 2 - targets.w + epsilon |w|_1` for `lower <= w <= upper`, `sum(w) = total`.
+
+    `w` is `(n,)`, or `(n, t)` with one sum for each row. The box holds zero, and may be infinite,
+    which `is_unbounded` then says.
+    `tile` is a pytree, such as a `jax.tree_util.Partial`, so that it can be differentiated.
+    `unit` is the size of the outputs `K w`, against which their rounding is judged.
+    """
+
+    tile: Tile
+    points: PyTree
+    diagonal: Array
+    targets: Array
+    lower: Array
+    upper: Array
+    unit: Array | float
+    epsilon: Array | None = None
+    total: Array | None = None
+    is_unbounded: Array | bool = False
+
+
+def slopes(
+    w: Array, residual: Array, lower: Array, upper: Array, epsilon: Array | None = None
+) -> tuple[Array, Array]:
+    """What raising each weight would gain, and what lowering it would lose; infinite at a bound.
+
+    `residual` is `targets - K w`. At the optimum the bias lies above all the first and below all
+    the second, and LIBSVM's gap is the amount by which they overlap.
+    """
+    up = down = residual
+    if epsilon is not None:
+        up = residual - jnp.where(w < 0, -epsilon, epsilon)
+        down = residual - jnp.where(w > 0, epsilon, -epsilon)
+    return jnp.where(w < upper, up, -jnp.inf), jnp.where(w > lower, down, jnp.inf)
+
+
+def midpoint(top: Array, bottom: Array) -> Array:
+    """The middle of two slopes; the finite one if there is only one, and else zero."""
+    has_top, has_bottom = top > -jnp.inf, bottom < jnp.inf
+    both = jnp.where(has_top, top, 0) + jnp.where(has_bottom, bottom, 0)
+    return jnp.where(has_top & has_bottom, both / 2, both)
+
+
+def is_free(dual: Dual, w: Array) -> Array:
+    """Which weights are at no bound and no kink."""
+    inside = (dual.lower < w) & (w < dual.upper)
+    return inside if dual.epsilon is None else inside & (w != 0)
+
+
+def feasible(dual: Dual, start: Array) -> Array:
+    """A point near `start` that meets the constraints. It moves few weights, to keep the zeros."""
+    w = jnp.clip(start, dual.lower, dual.upper)
+    missing = (0 if dual.total is None else dual.total) - w.sum(-1, keepdims=True)
+    above = jnp.maximum(-w, 0) if dual.total is None else dual.upper - w
+    room = jnp.where(missing > 0, above, jnp.maximum(w, 0))
+    moved = jnp.clip(jnp.abs(missing) - (jnp.cumsum(room, -1) - room), 0, room)
+    return jnp.clip(w + jnp.sign(missing) * moved, dual.lower, dual.upper)

@@ -1,0 +1,106 @@
+"""The solvers of the dual, as users choose them."""
+
+import abc
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from kerneljax.core.failure import Info, OnFailure, check_on_failure
+from kerneljax.core.fields import Parameter, positive, static
+from kerneljax.core.inputs import check_count
+from kerneljax.core.module import Module
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.qp.decomposition import P, Plan, decompose
+from kerneljax.linalg.qp.implicit import with_derivatives
+from kerneljax.linalg.qp.problem import Dual, feasible
+from kerneljax.linalg.qp.steps import Block, accelerated_gradient, pair_updates
+
+
+class Limits(Module):
+    """When an SVM solver stops, and what it does if it has not converged by then."""
+
+    tol: Parameter = positive(default=1e-3, max_ndim=0)
+    max_steps: int | None = static(None)
+    on_failure: OnFailure = static("raise", kw_only=True)
+
+    def validate(self) -> None:
+        check_on_failure(self.on_failure)
+        if self.max_steps is not None:
+            check_count(self.max_steps, "max_steps")
+
+    def is_fixed(self, name: str) -> bool:
+        """A tolerance is a leaf, so that a new one does not recompile, but it never trains."""
+        return True
+
+
+class DualSolver(Limits):
+    """Decomposition into working sets. A subclass says how to solve one."""
+
+    working_set: int | None = static(None)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.working_set is not None:
+            check_count(self.working_set, "working_set", 4)
+
+    @abc.abstractmethod
+    def improve(self, block: Block, tol: Array, max_steps: Array) -> Array:
+        """A change in the weights of one working set that lowers the objective."""
+
+    def solve(self, dual: Dual, start: Array | None = None) -> tuple[Array, Array, Info]:
+        """The weights and the bias, both differentiable in `dual`, and the report."""
+        fixed, start, tol = lax.stop_gradient((dual, start, self.tol))
+        n, side = len(dual.targets), tuning().tile
+        if start is not None or dual.total is not None:
+            start = feasible(fixed, jnp.zeros_like(fixed.targets) if start is None else start)
+        is_large = n > P.get("large", 6) * side
+        size = self.working_set or max(8, side // 2 if is_large else side // 4)
+        max_steps = jnp.asarray(self.max_steps or 1000 + 100 * n // size)
+        # Small targets would meet an absolute tolerance before the first step.
+        tol *= jnp.minimum(fixed.unit, 1)
+        plan = Plan(
+            self.improve,
+            tol,
+            max_steps,
+            size,
+            (P.get("h", side), P.get("w", max(4, side // 8))),
+            is_large,
+        )
+        w, residual, info = decompose(fixed, plan, start)
+        return *with_derivatives(dual, w, residual), info
+
+
+class ProjectedGradient(DualSolver):
+    """Solves an SVM's dual by accelerated projected gradient on working sets.
+
+    A step takes the q rows that violate the KKT conditions most, solves for their weights, and
+    updates all residuals: O(n q) kernel values, in O(n + q^2) memory.
+
+    Args:
+        tol: the KKT gap at which to stop, as in LIBSVM. For regression targets of a spread under
+            1 it is relative to that spread. It is raised to what the dtype can resolve.
+        max_steps: the most working sets; by default `1000 + 100 n / q`.
+        working_set: q; by default 256 on a CPU, and 512 above about 6,000 rows.
+        on_failure: `"keep"` returns the last iterate instead of raising.
+
+    >>> solver = kj.ProjectedGradient(tol=1e-5)
+    >>> f = kj.SVC(kj.Linear(), C=10.0, solver=solver).fit([0, 1, 3, 4], [0, 0, 1, 1])
+    >>> print(f"{f.bias:.3f}", f.info.residual <= 1e-5)
+    -2.000 True
+    """
+
+    def improve(self, block: Block, tol: Array, max_steps: Array) -> Array:
+        return accelerated_gradient(block, tol, max_steps)
+
+
+class SMO(DualSolver):
+    """Like `ProjectedGradient`, but solves a working set by exact steps on two weights at a time.
+
+    >>> f = kj.SVC(kj.Linear(), C=10.0, solver=kj.SMO()).fit([0, 1, 3, 4], [0, 0, 1, 1])
+    >>> print(f"{f.bias:.2f}")
+    -2.00
+    """
+
+    def improve(self, block: Block, tol: Array, max_steps: Array) -> Array:
+        return pair_updates(block, tol, max_steps)

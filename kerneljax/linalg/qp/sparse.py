@@ -1,0 +1,71 @@
+"""Products with part of a kernel matrix, where the size of that part is known only at run time.
+
+The loops have traced lengths, so nothing here can be differentiated in reverse.
+"""
+
+import jax.numpy as jnp
+from jax import lax, tree
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import as_columns, by_row, dot, take
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.tiles import Tile
+
+
+def to_front(chosen: Array) -> tuple[Array, Array]:
+    """The stable order that puts the chosen rows first, and their number."""
+    index = jnp.arange(len(chosen), dtype=jnp.int32)
+    before = jnp.cumsum(chosen, dtype=jnp.int32)
+    place = jnp.where(chosen, before - 1, before[-1] + index - before)
+    return jnp.zeros_like(index).at[place].set(index, unique_indices=True), before[-1]
+
+
+def _blocks(count: Array | int, size: int) -> Array | int:
+    """How many blocks of `size` cover `count` rows."""
+    return (count + size - 1) // size
+
+
+def add_product(
+    tile: Tile,
+    total: Array,
+    rows: PyTree,
+    span: tuple[Array | int, Array | int],
+    columns: PyTree,
+    v: Array,
+    shape: tuple[int, int] | None = None,
+) -> Array:
+    """`total + K v` on the rows in `span`, skipping the columns at which `v` is zero.
+
+    `shape` is that of a tile.
+    """
+    shape = shape or (tuning().tile, tuning().sum_tile)
+    height, width = min(shape[0], len(total)), min(shape[1], len(v))
+
+    def add_columns(total: Array, some_columns: PyTree, v: Array) -> Array:
+        def add_tile(i: Array, total: Array) -> Array:
+            # The last tile is moved back to fit, and leaves alone the rows that it then repeats.
+            first = span[0] + i * height
+            start = jnp.minimum(first, len(total) - height)
+            some_rows, old = tree.map(
+                lambda leaf: lax.dynamic_slice_in_dim(leaf, start, height), (rows, total)
+            )
+            index = by_row(start + jnp.arange(height), old)
+            new = old + dot(tile(some_rows, some_columns), v)
+            new = jnp.where((first <= index) & (index < span[1]), new, old)
+            return lax.dynamic_update_slice_in_dim(total, new, start, 0)
+
+        if height == len(total) and all(isinstance(end, int) for end in span):
+            return total + dot(tile(rows, some_columns), v)
+        return lax.fori_loop(0, _blocks(span[1] - span[0], height), add_tile, total)
+
+    if width == len(v):
+        return add_columns(total, columns, v)
+    order, count = to_front(jnp.any(as_columns(v) != 0, axis=1))
+
+    def add_block(j: Array, total: Array) -> Array:
+        place = j * width + jnp.arange(width)
+        index = order[jnp.minimum(place, count - 1)]
+        some = jnp.where(by_row(place < count, v), v[index], 0)
+        return add_columns(total, take(columns, index), some)
+
+    return lax.fori_loop(0, _blocks(count, width), add_block, total)

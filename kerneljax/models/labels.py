@@ -1,0 +1,188 @@
+"""Class labels of any type, and the indices that compiled code sees in their place."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from kerneljax.core.arrays import float_dtype, is_traced, safe_divide
+from kerneljax.core.fields import Constraint, data, static
+from kerneljax.core.inputs import Rows, shape_of
+from kerneljax.core.module import Module, as_parameter
+
+
+class Labels(Module):
+    """Checked labels, which a classifier also takes as `y`, under a transform too.
+
+    Attributes:
+        index: each row's position in `classes`, or -1 if its label is none of them.
+        classes: in sorted order.
+        largest: a bound on the rows of any two classes together.
+    """
+
+    index: Array = data()
+    classes: tuple[Any, ...] = static()
+    largest: int = static()
+
+    def numbered(self) -> "Labels":
+        """With the classes 0, 1, ..., so that labels of all types share compiled code."""
+        return self.replace(classes=tuple(range(len(self.classes))))
+
+
+def as_classes(classes: Any) -> tuple[Any, ...] | None:
+    """Distinct labels, sorted, as a hashable tuple."""
+    if classes is None:
+        return None
+    if is_traced(classes) or isinstance(classes, str | numbers.Number):
+        raise TypeError(f"classes must be a concrete list of the labels, not {classes!r}.")
+    given = _as_array(list(classes)).tolist()
+    if len(set(given)) != len(given) or len(given) < 2:
+        raise ValueError(f"classes must hold two or more distinct labels, but is {given}.")
+    return _sorted(given)
+
+
+def as_labels(y: Any, rows: Rows, mask: Any, classes: tuple[Any, ...] | None) -> Labels:
+    """One label for each of `rows`. `mask` is as the user gave it, and so may be concrete."""
+    values = y.index if isinstance(y, Labels) else jnp.asarray(y) if is_traced(y) else _as_array(y)
+    values = values[:, 0] if values.shape[1:] == (1,) else values
+    if values.shape != (rows.n,):
+        raise ValueError(
+            f"y has shape {values.shape} but {rows.name} has shape {shape_of(rows.values)}. "
+            f"Pass y as ({rows.n},), one label a row."
+        )
+    if isinstance(y, Labels):
+        return y
+    if classes is None and is_traced((y, mask)):
+        raise TypeError(
+            "The classes cannot be inferred from a traced y or mask. Under jit, grad or vmap, pass "
+            "them as classes=(0, 1), say."
+        )
+    if is_traced(values):
+        if not all(isinstance(label, numbers.Real) for label in classes or ()):
+            raise TypeError(f"A traced y holds numbers, but classes is {classes}.")
+        matches = values[:, None] == np.asarray(classes)
+        return Labels(jnp.where(matches.any(1), matches.argmax(1), -1), classes or (), rows.n)
+
+    kept = np.ones(rows.n, bool) if mask is None or is_traced(mask) else np.asarray(mask, bool)
+    distinct, inverse = _distinct(np.asarray(values)[kept])
+    if not is_traced(mask):
+        _check(distinct, classes, int(kept.sum()))
+    classes = classes or _sorted(distinct)
+    position = {label: i for i, label in enumerate(classes)}
+    index = np.full(rows.n, -1, np.int32)
+    index[kept] = np.array([position.get(label, -1) for label in distinct], np.int32)[inverse]
+    pair = np.sort(np.bincount(index[index >= 0], minlength=2))[-2:].sum()
+    # In steps of about a fifth, so that like data share compiled code.
+    largest = math.ceil(2 ** (math.ceil(4 * math.log2(max(pair, 1))) / 4))
+    # Gathering a pair's rows pays only if they are few.
+    is_few = len(classes) > 2 and 2 * largest <= rows.n
+    return Labels(jnp.asarray(index), classes, largest if is_few else rows.n)
+
+
+def decode(index: Array, classes: tuple[Any, ...]) -> np.ndarray:
+    """The labels at `index`."""
+    if is_traced(index):
+        raise TypeError("predict gives labels, which cannot be traced. Use predict_index.")
+    if np.any(np.asarray(index) < 0):
+        raise ValueError("The outputs are NaN, so there is no label. See .info of the fit.")
+    return _as_array(list(classes))[np.asarray(index)]
+
+
+def as_class_weight(class_weight: Any) -> Any:
+    """None, "balanced", or a mapping from labels to weights as a tuple of its items."""
+    if isinstance(class_weight, Mapping):
+        return tuple(class_weight.items())
+    if class_weight is None or isinstance(class_weight, tuple) or _is_balanced(class_weight):
+        return class_weight
+    raise ValueError(
+        f'class_weight must be None, "balanced" or a dict of labels, not {class_weight!r}.'
+    )
+
+
+def weigh(labels: Labels, class_weight: Any, weights: Array | None) -> Array | None:
+    """`weights` times the weight of each row's class."""
+    if class_weight is None:
+        return weights
+    if _is_balanced(class_weight):
+        return _balanced(labels.numbered(), weights)
+    given = dict(class_weight)
+    if unknown := [label for label in given if label not in labels.classes]:
+        raise ValueError(f"class_weight has {unknown}, but the classes are {labels.classes}.")
+    table = [given.get(label, 1.0) for label in labels.classes]
+    table = as_parameter("class_weight", table, Constraint(0.0, includes_low=True, max_ndim=1))
+    return table[labels.index] * (1 if weights is None else weights)
+
+
+def class_totals(labels: Labels, weights: Array) -> Array:
+    """The weight of each class."""
+    return jnp.sum(jax.nn.one_hot(labels.index, len(labels.classes), axis=0) * weights, axis=1)
+
+
+@jax.jit
+def _balanced(labels: Labels, weights: Array | None) -> Array:
+    weights = jnp.ones(len(labels.index), float_dtype()) if weights is None else weights
+    totals = class_totals(labels, weights)
+    return weights * safe_divide(totals.sum(), jnp.sum(totals > 0) * totals)[labels.index]
+
+
+def _is_balanced(class_weight: Any) -> bool:
+    return isinstance(class_weight, str) and class_weight == "balanced"
+
+
+def _as_array(y: Any) -> np.ndarray:
+    """Like `np.asarray`, but it neither turns numbers into text nor unpacks tuples."""
+    if isinstance(y, list | tuple):
+        kinds = set(map(type, y))
+        is_plain = all(issubclass(kind, numbers.Number | np.bool_ | jax.Array) for kind in kinds)
+        if not is_plain and (len(kinds) > 1 or any(issubclass(kind, tuple) for kind in kinds)):
+            return np.fromiter(y, object, len(y))
+    return np.asarray(y)
+
+
+def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    if values.dtype != object:
+        distinct, inverse = np.unique(values, return_inverse=True)
+        if distinct.dtype.kind in "Mm":  # nanoseconds would become integers
+            distinct = distinct.astype(f"{distinct.dtype.kind}8[us]")
+        return distinct.tolist(), inverse
+    seen: dict[Any, int] = {}
+    inverse = np.array([seen.setdefault(label, len(seen)) for label in values], int)
+    return list(seen), inverse
+
+
+def _sorted(labels: list[Any]) -> tuple[Any, ...]:
+    try:
+        return tuple(sorted(labels))
+    except TypeError:
+        return tuple(sorted(labels, key=lambda label: (type(label).__name__, repr(label))))
+
+
+def _is_missing(label: Any) -> bool:
+    try:
+        return label is None or bool(label != label) or label in (math.inf, -math.inf)
+    except TypeError:  # pandas' NA
+        return True
+
+
+def _check(distinct: list[Any], classes: tuple[Any, ...] | None, n: int) -> None:
+    if any(map(_is_missing, distinct)):
+        raise ValueError("y has NaN, infinite or missing labels. Drop or mask those rows.")
+    if classes is not None:
+        if unknown := [label for label in distinct if label not in classes]:
+            raise ValueError(f"y has the labels {unknown[:5]}, but classes is {classes}.")
+        return
+    if len(distinct) < 2:
+        raise ValueError(
+            f"y has {'one class' if n else 'no class'}, {distinct}; a classifier needs two."
+        )
+    is_fractional = any(isinstance(label, float) and label % 1 for label in distinct)
+    if (is_fractional and len(distinct) > 2) or len(distinct) > max(20, n / 2):
+        raise ValueError(
+            f"y looks continuous: it has {len(distinct)} distinct values in {n} rows. Use a "
+            "regression model such as kj.SVR, or list the labels as classes=."
+        )

@@ -1,0 +1,111 @@
+"""The support vector classifier."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import as_columns, float_dtype, take
+from kerneljax.core.failure import Info
+from kerneljax.core.fields import Parameter
+from kerneljax.core.inputs import Rows
+from kerneljax.kernels.admission import admit
+from kerneljax.kernels.base import Kernel
+from kerneljax.linalg.platform import device_bytes
+from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
+from kerneljax.models.expansion import KernelExpansion
+from kerneljax.models.labels import Labels
+from kerneljax.models.multiclass import Scheme
+from kerneljax.models.svm import machine
+from kerneljax.models.svm.margin import MarginClassifier, judge_labels
+
+
+class SVC(MarginClassifier):
+    """Minimises $|f|^2 / 2 + C \\sum_i s_i \\max(0, 1 - y_i (f(x_i) + b))$, with weights $s$.
+
+    A fit takes a few times `n * support vectors` kernel values, and O(n) memory. It is
+    differentiable in the kernel, `C`, the sample weights and `X`.
+
+    Args:
+        C: the cost of violating the margin. `math.inf` is a hard margin, and does not train.
+        class_weight: a dict from labels to factors on `C`, or `"balanced"`.
+        multiclass: `"ovo"`, `"ovr"`, `"ecoc"`, `"crammer_singer"`, or a matrix of -1, 0 and 1 with
+            a row for each class and a column for each machine.
+        classes: the labels, which are needed under a transform; `fit` takes them too.
+
+    >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
+    >>> f = kj.SVC(kj.RBF(), C=100.0).fit(X, y)
+    >>> print(f.predict([[0.9, 0.9], [0.1, 0.9]]))
+    ['same' 'other']
+    """
+
+    kernel: Kernel
+    C: Parameter = machine.cost(default=1.0)
+    solver: DualSolver = machine.default(ProjectedGradient)
+
+    def validate(self) -> None:
+        super().validate()
+        machine.check_parts(self.kernel, self.solver)
+        if machine.is_hard(self.C):
+            object.__setattr__(self, "_fixed", self._fixed | {"C"})
+
+    def train(
+        self, rows: Rows, labels: Labels, weights: Array | None, scheme: Scheme, start: Any
+    ) -> KernelExpansion:
+        shape = (rows.n,) if scheme.is_binary else (rows.n, scheme.n_outputs)
+        if (needed := 2 * rows.n * scheme.n_outputs * float_dtype().itemsize) > device_bytes():
+            raise MemoryError(
+                f"{scheme.n_classes:,} classes need {needed:,} bytes for weights of shape {shape}. "
+                'If y is continuous use kj.SVR, and else multiclass="ovr".'
+            )
+        start = machine.as_start(start, rows, shape)
+        kernel = admit(self.kernel, rows)
+        return _fit(kernel, self.C, self.solver, rows.values, labels, weights, start, scheme)
+
+    def search_space(
+        self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
+    ) -> machine.MachineSpace:
+        """How `tune` searches."""
+        return machine.CostSpace(X, sample_weight, mask)
+
+
+@jax.jit(static_argnames="scheme")
+def _fit(
+    kernel: Kernel,
+    C: Array,
+    solver: DualSolver,
+    X: PyTree,
+    labels: Labels,
+    weights: Array | None,
+    start: Array | None,
+    scheme: Scheme,
+) -> KernelExpansion:
+    n, points = len(labels.index), kernel.points(X)
+    weights = machine.or_ones(weights, n)
+    costs, hard = machine.limits(C, weights), jnp.isinf(C)
+
+    def binary(j: Any, rows: Array | None, signs: Array) -> tuple[Array, Array, Info]:
+        own = points, costs, None if start is None else as_columns(start)[:, j]
+        some_points, cost, first = own if rows is None else take(own, rows)
+        box = jnp.where(signs < 0, -cost, 0), jnp.where(signs > 0, cost, 0)
+        dual = machine.dual_of(kernel, some_points, signs, *box, 1.0, is_unbounded=hard)
+        return solver.solve(dual, first)
+
+    if scheme.is_joint:
+        # Crammer and Singer's dual has one sum for each point, and no bias.
+        own = jax.nn.one_hot(labels.index, scheme.n_classes, dtype=weights.dtype)
+        lower = jnp.where((own == 0) & (costs[:, None] > 0), -jnp.inf, 0).astype(own.dtype)
+        upper = jnp.where(own == 0, 0, costs[:, None])
+        dual = machine.dual_of(kernel, points, own, lower, upper, 1.0, is_unbounded=hard)
+        w, _, info = solver.solve(dual, start)
+        bias = jnp.zeros_like(w[0])
+    else:
+        (w, bias, infos), rows = scheme.each_machine(binary, labels)
+        info = machine.worst(infos)
+        if rows is not None:
+            w = jnp.zeros((n, len(w)), w.dtype).at[rows, jnp.arange(len(w))[:, None]].add(w)
+        else:
+            w, bias = (w[0], bias[0]) if scheme.is_binary else (w.T, bias)
+    info = judge_labels(info, labels, weights)
+    return KernelExpansion(kernel, X, *info.guard((w, bias), solver.on_failure), info)

@@ -1,0 +1,114 @@
+"""Support vector regression."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import safe_sqrt, weighted_mean, weighted_variance
+from kerneljax.core.failure import Info, Status
+from kerneljax.core.fields import Parameter, positive
+from kerneljax.core.inputs import as_rows, as_values, as_weights
+from kerneljax.core.module import Module
+from kerneljax.kernels.admission import admit
+from kerneljax.kernels.base import Kernel
+from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
+from kerneljax.models.expansion import KernelExpansion
+from kerneljax.models.svm import machine
+from kerneljax.optimize.cross_validation import cross_validate
+
+
+class SVR(Module):
+    """Minimises $|f|^2 / 2 + C \\sum_i s_i \\max(0, |y_i - f(x_i) - b| - \\epsilon)$.
+
+    `y` is `(n,)`, or `(n, t)` for independent outputs. A fit takes a few times
+    `n * support vectors` kernel values, and O(n) memory. It is differentiable in the kernel, `C`,
+    `epsilon`, the sample weights $s$, `X` and `y`.
+
+    >>> f = kj.SVR(kj.Linear(), C=10.0, epsilon=0.5).fit([0, 1, 2], [0, 2, 4])
+    >>> print(f.predict([0, 2]).round(2))
+    [0.5 3.5]
+    """
+
+    kernel: Kernel
+    C: Parameter = positive(default=1.0, max_ndim=0)
+    epsilon: Parameter = positive(default=0.1, allow_zero=True, max_ndim=0)
+    solver: DualSolver = machine.default(ProjectedGradient)
+
+    def validate(self) -> None:
+        machine.check_parts(self.kernel, self.solver)
+
+    def fit(
+        self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, start: Any = None
+    ) -> KernelExpansion:
+        """The fitted function. `start` is an earlier fit on the same rows, or its weights."""
+        rows = as_rows(X, mask=mask)
+        y, weights = as_values(y, "y", rows), as_weights(sample_weight, "sample_weight", rows)
+        model = self.replace(kernel=admit(self.kernel, rows))
+        f, info = _fit(model, rows.values, y, weights, machine.as_start(start, rows, y.shape))
+        return info.deliver(f.replace(columns=rows.columns), self.solver.on_failure)
+
+    def loss(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        folds: Any = 5,
+        sample_weight: Any = None,
+        mask: Any = None,
+        key: Array | None = None,
+        return_info: bool = False,
+    ) -> Any:
+        """The cross-validated mean squared error; `folds` and `key` as for `cross_validate`."""
+        options = {"folds": folds, "sample_weight": sample_weight, "mask": mask, "key": key}
+        return machine.as_loss(self, cross_validate(self, X, y, **options), return_info)
+
+    def search_space(
+        self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
+    ) -> machine.MachineSpace:
+        """How `tune` searches."""
+        return _RegressionSpace(X, y, sample_weight, mask)
+
+
+class _RegressionSpace(machine.CostSpace):
+    def __init__(self, X: Any, y: Any, sample_weight: Any, mask: Any) -> None:
+        super().__init__(X, sample_weight, mask)
+        self.y = as_values(y, "y", self.rows)
+
+    def unit(self) -> Array:
+        return _spread(self.y, self.weights).min()
+
+    def scaled(self, model: SVR, reach: Array) -> SVR:
+        return super().scaled(model, reach).retune(epsilon=0.1 * self.unit())
+
+
+def _spread(y: Array, weights: Array) -> Array:
+    spread = safe_sqrt(weighted_variance(y, weights))
+    return jnp.where(spread > 0, spread, 1)
+
+
+@jax.jit
+def _fit(
+    model: SVR, X: PyTree, y: Array, weights: Array | None, start: Array | None
+) -> tuple[KernelExpansion, Info]:
+    points, weights = model.kernel.points(X), machine.or_ones(weights, len(y))
+    costs = model.C * weights
+
+    def solve(output: tuple[Array, Array | None]) -> tuple[Array, Array, Info]:
+        y, start = output
+        # Centring spares float32.
+        centre, unit = jax.lax.stop_gradient((weighted_mean(y, weights), _spread(y, weights)))
+        dual = machine.dual_of(model.kernel, points, y - centre, -costs, costs, unit, model.epsilon)
+        w, bias, info = model.solver.solve(dual, start)
+        return w, bias + centre, info
+
+    if y.ndim == 1:
+        w, bias, info = solve((y, start))
+    else:
+        w, bias, infos = jax.lax.map(solve, (y.T, None if start is None else start.T))
+        w, info = w.T, machine.worst(infos)
+    info = info.require(jnp.any(weights > 0), Status.TOO_FEW_ROWS)
+    return KernelExpansion(
+        model.kernel, X, *info.guard((w, bias), model.solver.on_failure), info
+    ), info
