@@ -123,4 +123,4 @@ def test_tune_regularises_a_primal_machine():
     y = wide[:, 0] + normal(60, seed=1) > 0
     result = kj.tune(kj.LinearSVC(C=5.0), wide, y)
     assert result.params.C < 0.5
-    assert result.loss < 0.7 * result.history[0]
+    assert result.loss <= min(kj.LinearSVC(C=C).loss(wide, y) for C in np.logspace(-3, 1, 9)) + 1e-3

@@ -23,9 +23,9 @@ def test_the_projection_is_exact():
     lower, upper = -np.maximum(normal(20, 30, seed=2), 0), np.maximum(normal(20, 30, seed=3), 0)
     upper[::2, 0] = np.inf
     x, _ = jax.jit(project)(z, scale, lower, upper, np.zeros((20, 1)))
+    at = lambda shift, i: np.clip(scale[i] * (z[i] - shift), lower[i], upper[i])
     for i in range(20):
-        at = lambda shift, i=i: np.clip(scale[i] * (z[i] - shift), lower[i], upper[i])
-        close(x[i], at(brentq(lambda shift: at(shift).sum(), -99, 99, xtol=1e-15)), 1e-11)
+        close(x[i], at(brentq(lambda *args: at(*args).sum(), -99, 99, (i,), 1e-15), i), 1e-11)
 
 
 @pytest.mark.parametrize("kind", [kj.ProjectedGradient, kj.SMO])

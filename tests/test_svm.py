@@ -114,7 +114,7 @@ def output(kind, p, X=X, weights=WEIGHTS):
     kernel, solver = kj.RBF(p[0]), kj.ProjectedGradient(1e-12)
     X, weights = (
         jnp.asarray(X) + p[3] * normal(N, 2, seed=4),
-        jnp.asarray(weights) + p[4] * np.linspace(0, 1, N),
+        jnp.asarray(weights) + p[4] * jnp.linspace(0, 1, N),
     )
     if kind == "SVC":
         f = kj.SVC(kernel, p[1], solver).fit(X, LABELS, sample_weight=weights)
@@ -155,7 +155,7 @@ def test_gradients(kind):
 
 
 def test_no_free_support_vector():
-    y = TARGETS > np.median(TARGETS)
+    y = np.median(TARGETS) < TARGETS
 
     def value(p):
         f = kj.SVC(kj.RBF(p[0]), p[1], tight()).fit(X, y)

@@ -184,10 +184,10 @@ class Calibrated(Module):
 
 class _InnerSpace(SearchSpace):
     def __init__(self, inner: SearchSpace) -> None:
-        self.inner, self.is_smooth = inner, getattr(inner, "is_smooth", True)
+        self.inner, self.is_smooth = inner, inner.is_smooth
 
-    def scaled(self, model: Calibrated, reach: Array) -> Calibrated | None:
-        scaled = self.inner.scaled(model.model, reach)
+    def scaled(self, model: Calibrated, reach: Array, keep_noise: Array) -> Calibrated | None:
+        scaled = self.inner.scaled(model.model, reach, keep_noise)
         return None if scaled is None else model.replace(model=scaled)
 
     def encode(self, model: Calibrated) -> Calibrated:

@@ -43,7 +43,7 @@ class Scheme:
     def __post_init__(self) -> None:
         if not isinstance(self.method, str) and len(self.method) != self.n_classes:
             raise ValueError(
-                f"The multiclass code has {len(self.method)} rows but y has {self.n_classes} classes."
+                f"The code has {len(self.method)} rows but y has {self.n_classes} classes."
             )
 
     @property
@@ -100,7 +100,7 @@ class Scheme:
         return jnp.sum(losses * jnp.abs(signs), axis=1) / jnp.sum(jnp.abs(signs), axis=1)
 
     def each_machine(
-        self, train: Callable[[Any, Array, Array], PyTree], labels: Labels
+        self, train: Callable[[Any, Array | None, Array], PyTree], labels: Labels
     ) -> tuple[PyTree, Array | None]:
         """The stacked results of `train(machine, rows, signs)`, and the rows of each machine.
 
@@ -108,12 +108,11 @@ class Scheme:
         """
         code, n = jnp.asarray(self.code(), float_dtype()), len(labels.index)
         if self.is_binary:
-            return jax.tree.map(
-                lambda x: x[None], train(0, None, 2.0 * labels.index.astype(code.dtype) - 1)
-            ), None  # pyright: ignore
+            only = train(0, None, code[labels.index, 0])
+            return jax.tree.map(lambda leaf: leaf[None], only), None
         machines = jnp.arange(code.shape[1])
         if self.method != "ovo" or labels.largest >= n:
-            return jax.lax.map(lambda j: train(j, None, code[labels.index, j]), machines), None  # pyright: ignore
+            return jax.lax.map(lambda j: train(j, None, code[labels.index, j]), machines), None
         rows, signs = _pairs(labels)
         return jax.lax.map(lambda x: train(*x), (machines, rows, signs)), rows
 

@@ -13,11 +13,9 @@ from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 from kerneljax.linalg.qp.steps import Block
 
-P = dict(rel=0.1, cap=100, shrink=0.3, band=0.5, keep=2, grow=4)
-
 # The largest estimated rounding of the outputs, relative to their unit, that is still handed out.
 _TRUSTED_ERROR = 2e-2
-# Under a hard margin, weights this large prove that the margin is under 1/200 of the points' length.
+# Under a hard margin, weights this large mean a margin under 1/200 of the points' length.
 _RUNAWAY = 1e5
 
 
@@ -65,7 +63,7 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     tol = jnp.maximum(plan.tol, 4 * epsilon() * jnp.max(largest + jnp.abs(middle)))
     largest = largest.max() / dual.unit
     runs_away = dual.is_unbounded & (largest > _RUNAWAY)
-    patience = jnp.where(runs_away, plan.max_steps // 10, plan.max_steps)
+    patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
     may_go_on = state.is_convex & (epsilon() * largest <= _TRUSTED_ERROR) & (state.steps < patience)
     gap = jnp.max(top + bottom)
     return _Verdict(up - middle, middle - down, middle, gap, tol, runs_away, may_go_on)
@@ -80,7 +78,7 @@ def _working_set(dual: Dual, w: Array, verdict: _Verdict, previous: Array) -> Ar
     """Half of the previous set, free weights first, and the worst violators on either side."""
     size, least = len(previous), jnp.finfo(jnp.float32).min
     free = as_columns(is_free(dual, w)[previous]).any(axis=1)
-    chosen = previous[_best(free * size - jnp.arange(size), int(size / P["keep"]))]
+    chosen = previous[_best(free * size - jnp.arange(size), size // 2)]
     if w.ndim == 1:
         sides = [verdict.up, verdict.down]
     else:
@@ -109,8 +107,8 @@ def _improve(
     sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
     block = Block(K, sizes, residual, lower - w, upper - w)
     # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
-    tol = jnp.maximum(P["rel"] * verdict.gap, verdict.tol / 2)
-    x = plan.inner(block, tol, jnp.minimum(P["cap"] + P["grow"] * state.steps, 1000))
+    tol = jnp.maximum(0.15 * verdict.gap, verdict.tol / 2)
+    x = plan.inner(block, tol, jnp.minimum(100 + 4 * state.steps, 1000))
     # What rounding leaves beside a bound would count as a free support vector.
     near = 4 * epsilon() * jnp.abs(x).max()
     new = jnp.where(x <= block.lower + near, lower, jnp.clip(w + x, lower, upper))
@@ -161,11 +159,11 @@ def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
             violation = jnp.maximum(verdict.up, verdict.down)
         else:  # it takes two weights of a row to move
             violation = jnp.sort(jnp.maximum(verdict.up, verdict.down), axis=1)[:, -2]
-        order, active = to_front(violation > -P["band"] * verdict.gap)
+        order, active = to_front(violation > -verdict.gap / 3)
         by_rows = ("points", "diagonal", "lower", "upper")
         ordered = dual._replace(**{name: take(getattr(dual, name), order) for name in by_rows})
         before = state._replace(w=state.w[order], residual=state.residual[order])
-        after = _descend(ordered, plan, before, active, P["shrink"] * verdict.gap)
+        after = _descend(ordered, plan, before, active, 0.4 * verdict.gap)
         points, change = ordered.points, before.w - after.w
         residual = add_product(dual.tile, after.residual, points, (active, n), points, change)
         w, residual = (jnp.zeros_like(v).at[order].set(v) for v in (after.w, residual))

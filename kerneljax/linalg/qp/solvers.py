@@ -11,7 +11,7 @@ from kerneljax.core.fields import Parameter, positive, static
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.qp.decomposition import P, Plan, decompose
+from kerneljax.linalg.qp.decomposition import Plan, decompose
 from kerneljax.linalg.qp.implicit import with_derivatives
 from kerneljax.linalg.qp.problem import Dual, feasible
 from kerneljax.linalg.qp.steps import Block, accelerated_gradient, pair_updates
@@ -54,19 +54,14 @@ class DualSolver(Limits):
         n, side = len(dual.targets), tuning().tile
         if start is not None or dual.total is not None:
             start = feasible(fixed, jnp.zeros_like(fixed.targets) if start is None else start)
-        is_large = n > P.get("large", 6) * side
+        is_large = n > 6 * side
         size = self.working_set or max(8, side // 2 if is_large else side // 4)
-        max_steps = jnp.asarray(self.max_steps or 1000 + 100 * n // size)
+        max_steps = jnp.asarray(self.max_steps or 3000 + 100 * n // size)
         # Small targets would meet an absolute tolerance before the first step.
         tol *= jnp.minimum(fixed.unit, 1)
-        plan = Plan(
-            self.improve,
-            tol,
-            max_steps,
-            size,
-            (P.get("h", side), P.get("w", max(4, side // 8))),
-            is_large,
-        )
+        # Narrow tiles skip the weights that did not change, which pays once there are many rows.
+        tile = 2 * side, max(4, size // 4) if is_large else size
+        plan = Plan(self.improve, tol, max_steps, size, tile, shrinks=is_large)
         w, residual, info = decompose(fixed, plan, start)
         return *with_derivatives(dual, w, residual), info
 
@@ -80,7 +75,7 @@ class ProjectedGradient(DualSolver):
     Args:
         tol: the KKT gap at which to stop, as in LIBSVM. For regression targets of a spread under
             1 it is relative to that spread. It is raised to what the dtype can resolve.
-        max_steps: the most working sets; by default `1000 + 100 n / q`.
+        max_steps: the most working sets; by default `3000 + 100 n / q`.
         working_set: q; by default 256 on a CPU, and 512 above about 6,000 rows.
         on_failure: `"keep"` returns the last iterate instead of raising.
 

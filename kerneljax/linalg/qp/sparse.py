@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, by_row, dot, take
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import Tile
+from kerneljax.linalg.tiles import Tile, even_size
 
 
 def to_front(chosen: Array) -> tuple[Array, Array]:
@@ -39,7 +39,8 @@ def add_product(
     `shape` is that of a tile.
     """
     shape = shape or (tuning().tile, tuning().sum_tile)
-    height, width = min(shape[0], len(total)), min(shape[1], len(v))
+    height, width = even_size(len(total), shape[0]), min(shape[1], len(v))
+    height = min(height, len(total))
 
     def add_columns(total: Array, some_columns: PyTree, v: Array) -> Array:
         def add_tile(i: Array, total: Array) -> Array:

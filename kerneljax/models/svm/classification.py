@@ -108,4 +108,4 @@ def _fit(
         else:
             w, bias = (w[0], bias[0]) if scheme.is_binary else (w.T, bias)
     info = judge_labels(info, labels, weights)
-    return KernelExpansion(kernel, X, *info.guard((w, bias), solver.on_failure), info)
+    return machine.SupportVectors(kernel, X, *info.guard((w, bias), solver.on_failure), info)

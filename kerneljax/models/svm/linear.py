@@ -131,10 +131,10 @@ class _LinearSpace(machine.KinkedSpace):
     def __init__(self, rows: Rows) -> None:
         self.X, self.weights = rows.values, machine.or_ones(as_weights(None, "mask", rows), rows.n)
 
-    def scaled(self, model: LinearSVC, reach: Array) -> LinearSVC:
+    def scaled(self, model: LinearSVC, reach: Array, keep_noise: Array) -> LinearSVC:
         X, weights = take((self.X, self.weights), slice(None, None, 1 + len(self.weights) // 1000))
         size = weighted_variance(_features(model.features, X), weights).sum()
-        return model.retune(C=16 * reach / jnp.where(size > 0, size, 1))
+        return model.retune(C=jnp.where(keep_noise, 256, 1) * reach / jnp.where(size > 0, size, 1))
 
 
 @jax.jit

@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, is_traced, weighted_mean
+from kerneljax.core.arrays import float_dtype, is_traced, n_rows, weighted_mean
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Constraint
 from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights
@@ -18,8 +18,11 @@ from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale, Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
+from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.problem import Dual
 from kerneljax.linalg.qp.solvers import DualSolver
+from kerneljax.linalg.qp.sparse import add_product
+from kerneljax.models.expansion import KernelExpansion, evaluate
 from kerneljax.optimize.cross_validation import CrossValidation, on_failure_of
 from kerneljax.optimize.tune import SearchSpace
 
@@ -66,6 +69,23 @@ def dual_of(kernel: Kernel, points: Points, *terms: Any, **options: Any) -> Dual
     return Dual(tile, points, kernel.diagonal(points), *terms, **options)
 
 
+class SupportVectors(KernelExpansion):
+    """A `KernelExpansion` with many weights of zero, which an eager call skips."""
+
+    def __call__(self, X: Any) -> Array:
+        X = self.accept(X).values
+        # A weight of zero can have a derivative, so a transform needs them all.
+        is_dense = is_traced((self, X)) or len(self.weights) <= tuning().sum_tile
+        return evaluate(self, X) if is_dense else _evaluate_sparse(self, X)
+
+
+@jax.jit
+def _evaluate_sparse(f: KernelExpansion, X: PyTree) -> Array:
+    k, m = f.kernel, n_rows(X)
+    zeros = jnp.zeros((m, *f.weights.shape[1:]), f.weights.dtype)
+    return add_product(k.strict_tile, zeros, k.points(X), (0, m), k.points(f.X), f.weights) + f.bias
+
+
 def as_start(start: Any, rows: Rows, shape: tuple[int, ...]) -> Array | None:
     """The weights of an earlier fit, or weights as given."""
     if start is None:
@@ -102,7 +122,7 @@ class MachineSpace(KinkedSpace):
     def data_scale(self, reach: Any = 1.0) -> DataScale:
         return DataScale(self.rows.values, self.weights, jnp.ones((), float_dtype()), reach)
 
-    def scaled(self, model: Any, reach: Array) -> Any:
+    def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any:
         return model.replace(kernel=model.kernel.scaled_to(self.data_scale(reach)))
 
     def check(self, model: Any) -> None:
@@ -127,9 +147,10 @@ class CostSpace(MachineSpace):
     def _ceiling(self, model: Any) -> Array:
         return 2e4 * self._natural(model) / jnp.linalg.norm(self.weights)
 
-    def scaled(self, model: Any, reach: Array) -> Any:
-        model = super().scaled(model, reach)
-        return model.retune(C=self._natural(model) / weighted_mean(self.weights, self.weights > 0))
+    def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any:
+        model = super().scaled(model, reach, keep_noise)
+        C = self._natural(model) / weighted_mean(self.weights, self.weights > 0)
+        return model.retune(C=jnp.where(keep_noise, model.C, C))
 
     def encode(self, model: Any) -> Any:
         return model.retune(C=model.C / jnp.maximum(1 - model.C / self._ceiling(model), 0.1))

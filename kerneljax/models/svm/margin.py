@@ -1,6 +1,7 @@
 """What the dual and the primal classifier share: labels, class weights and the loss."""
 
 import abc
+import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -32,6 +33,7 @@ def _option(default: Any, converter: Any) -> Any:
 class MarginClassifier(Module):
     """A classifier made of machines that separate with a margin."""
 
+    _: dataclasses.KW_ONLY
     class_weight: Any = _option(None, as_class_weight)
     multiclass: Any = _option("ovo", as_method)
     classes: Any = _option(None, as_classes)

@@ -1,7 +1,7 @@
 """The primal problem of a linear SVM, by Newton's method on a hinge whose corner is rounded.
 
 With `z = 1 - y f(x)`, the loss is `z^2 / 2h` for `0 < z < h`, and the hinge less `h / 2` beyond.
-Its minimum meets the KKT conditions of the true hinge to within `h`, which shrinks to the tolerance.
+Its minimum meets the KKT conditions of the true hinge to within `h`, which shrinks to `tol`.
 """
 
 from collections.abc import Callable
@@ -159,7 +159,9 @@ def _minimise(design: _Design, theta: Array, width: Array, max_steps: int) -> tu
     slack = 1 - signs * design.times(theta)
     state = theta, slack, h, h, False, Info.of(steps=0, residual=0, jitter=0)
     theta, slack, *_, done, info = lax.while_loop(
-        lambda s: ~s[4] & (s[5].count < max_steps), step, state
+        lambda s: ~s[4] & (s[5].count < max_steps),  # pyright: ignore
+        step,
+        state,
     )
     info = info.require(jnp.isfinite(theta).all(), Status.NOT_FINITE)
     return theta, slack, info.require(done, Status.OUT_OF_STEPS)

@@ -14,12 +14,11 @@ from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
-from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.svm import machine
 from kerneljax.optimize.cross_validation import cross_validate
 
 
-class Region(KernelExpansion):
+class Region(machine.SupportVectors):
     """A function that is positive inside the region that holds most of the data."""
 
     def predict(self, X: Any) -> Array:

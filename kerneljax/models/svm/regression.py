@@ -79,8 +79,8 @@ class _RegressionSpace(machine.CostSpace):
     def unit(self) -> Array:
         return _spread(self.y, self.weights).min()
 
-    def scaled(self, model: SVR, reach: Array) -> SVR:
-        return super().scaled(model, reach).retune(epsilon=0.1 * self.unit())
+    def scaled(self, model: SVR, reach: Array, keep_noise: Array) -> SVR:
+        return super().scaled(model, reach, keep_noise).retune(epsilon=0.1 * self.unit())
 
 
 def _spread(y: Array, weights: Array) -> Array:
@@ -109,6 +109,5 @@ def _fit(
         w, bias, infos = jax.lax.map(solve, (y.T, None if start is None else start.T))
         w, info = w.T, machine.worst(infos)
     info = info.require(jnp.any(weights > 0), Status.TOO_FEW_ROWS)
-    return KernelExpansion(
-        model.kernel, X, *info.guard((w, bias), model.solver.on_failure), info
-    ), info
+    fitted = info.guard((w, bias), model.solver.on_failure)
+    return machine.SupportVectors(model.kernel, X, *fitted, info), info
