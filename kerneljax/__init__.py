@@ -10,6 +10,7 @@ from kerneljax.kernels.base import DataScale, Kernel, TileKernel
 from kerneljax.kernels.discrepancy import Energy, InverseMultiquadric, MultiscaleRBF
 from kerneljax.kernels.distance import distance, median_distance, squared_distance
 from kerneljax.kernels.dot_product import Constant, Linear, Polynomial
+from kerneljax.kernels.precomputed import Precomputed
 from kerneljax.kernels.stationary import (
     RBF,
     Laplacian,
@@ -20,11 +21,21 @@ from kerneljax.kernels.stationary import (
 )
 from kerneljax.kernels.stein import Stein
 from kerneljax.linalg.cholesky import Cholesky
+from kerneljax.linalg.qp.solvers import SMO, ProjectedGradient
+from kerneljax.models.calibration import Calibrated
+from kerneljax.models.classifier import Classifier
 from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.exact import GP
 from kerneljax.models.gp.posterior import Posterior
 from kerneljax.models.ridge import KernelRidge
+from kerneljax.models.svm.classification import SVC
+from kerneljax.models.svm.linear import LinearSVC
+from kerneljax.models.svm.newton import Newton
+from kerneljax.models.svm.one_class import OneClassSVM
+from kerneljax.models.svm.regression import SVR
+from kerneljax.optimize.cross_validation import CrossValidation, cross_validate
+from kerneljax.optimize.grid import GridSearch, grid_search
 from kerneljax.optimize.minimize import Result, minimize
 from kerneljax.optimize.tune import tune
 from kerneljax.stats.hsic import alignment, cka, dhsic, hsic
@@ -38,12 +49,19 @@ from kerneljax.stats.significance import TestResult
 __all__ = [
     "GP",
     "RBF",
+    "SMO",
+    "SVC",
+    "SVR",
+    "Calibrated",
     "Cholesky",
+    "Classifier",
     "Constant",
     "ConvergenceWarning",
+    "CrossValidation",
     "Custom",
     "DataScale",
     "Energy",
+    "GridSearch",
     "Info",
     "InverseMultiquadric",
     "Kernel",
@@ -51,14 +69,19 @@ __all__ = [
     "KernelRidge",
     "Laplacian",
     "Linear",
+    "LinearSVC",
     "Matern",
     "Module",
     "MultiscaleRBF",
+    "Newton",
     "NumericalError",
+    "OneClassSVM",
     "Periodic",
     "Polynomial",
     "Posterior",
+    "Precomputed",
     "Product",
+    "ProjectedGradient",
     "RationalQuadratic",
     "Result",
     "Stationary",
@@ -69,11 +92,13 @@ __all__ = [
     "TileKernel",
     "alignment",
     "cka",
+    "cross_validate",
     "data",
     "dhsic",
     "distance",
     "feature_mmd2",
     "fixed",
+    "grid_search",
     "hsic",
     "hsic_select",
     "hsic_test",
