@@ -2,7 +2,7 @@
 
 import os
 
-# Nearly all the suite's time is compiling. The examples and docs run in processes of their own,
+# Nearly all the suite's time is compiling. The examples run in processes of their own,
 # with XLA's defaults.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

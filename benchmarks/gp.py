@@ -1,4 +1,7 @@
-"""The marginal likelihood and its gradient in the hyperparameters: float64, d = 8."""
+"""The marginal likelihood and its gradient in the hyperparameters: float64, d = 8.
+
+Arguments pick cases by their position.
+"""
 
 import sys
 
@@ -86,7 +89,7 @@ def with_gpytorch(parts, X, y):
 
 
 header("Marginal likelihood and gradient, float64, d = 8, a lengthscale for each feature")
-for name, n in [("RBF", int(n)) for n in sys.argv[1:]] or CASES:
+for name, n in [CASES[int(i)] for i in sys.argv[1:]] or CASES:
     rng = np.random.default_rng(0)
     X = jnp.asarray(rng.normal(size=(n, D)))
     y = jnp.sin(X.sum(1)) + 0.3 * rng.normal(size=n)

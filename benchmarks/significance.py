@@ -16,15 +16,15 @@ rng, key = np.random.default_rng(0), jax.random.key(0)
 
 
 def mmd(X, Y, key):
-    return kj.mmd_test(None, X, Y, 199, key=key)
+    return kj.mmd_test(None, X, Y, key=key)
 
 
 def hsic(X, Y, key):
-    return kj.hsic_test(None, None, X, Y, 199, key=key)
+    return kj.hsic_test(None, None, X, Y, key=key)
 
 
 def ksd(_, Y, key):
-    return kj.ksd_test(None, lambda x: -x, Y, 199, key=key)
+    return kj.ksd_test(None, lambda x: -x, Y, key=key)
 
 
 def rejections(test, X, Y):
@@ -56,7 +56,7 @@ def level():
         fact(f"`{test.__name__}_test`", f"{rate:.1%}", "3.7% to 6.4%")
 
 
-def power(trials=200):
+def power(trials=500):
     header(f"Power at 5% in {trials} trials: defaults, n = 100 (blobs 300)")
     normal = lambda n, d: rng.normal(size=(trials, n, d))
     centres = lambda: 10 * rng.integers(3, size=(trials, 300, 2))

@@ -9,13 +9,13 @@ import jax
 import pandas as pd
 
 
-def seconds(function, *args, budget=2.0, warm=True):
+def seconds(function, *args, budget=1.0, warm=True):
     """The median time of warm calls, repeated for `budget` seconds, and a result."""
     if warm:
         jax.block_until_ready(function(*args))
     time.sleep(0.3)  # BLAS and OpenMP threads of the previous contestant spin for a while
     times = []
-    while sum(times) < budget or (len(times) < 3 and sum(times) < 10 * budget):
+    while sum(times) < budget or (len(times) < 3 and sum(times) < 4 * budget):
         start = time.perf_counter()
         result = jax.block_until_ready(function(*args))
         times.append(time.perf_counter() - start)

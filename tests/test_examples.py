@@ -14,8 +14,8 @@ PAGES = [
 ]
 
 
-def run(script, folder):
-    environment = {**os.environ, "MPLBACKEND": "agg", "PYTHONPATH": str(ROOT), "XLA_FLAGS": ""}
+def run(script, folder, **variables):
+    environment = {**os.environ, "MPLBACKEND": "agg", "PYTHONPATH": str(ROOT), **variables}
     command = [sys.executable, str(script)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -23,7 +23,7 @@ def run(script, folder):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.stem)
 def test_example_draws_its_picture(example, tmp_path):
-    run(example, tmp_path)
+    run(example, tmp_path, XLA_FLAGS="")
     assert (tmp_path / f"{example.stem}.png").stat().st_size > 10_000
 
 

@@ -56,7 +56,7 @@ def lengthscales(sample: Sample, count: int, key: Array) -> Array:
     if len(kept) > _SAMPLE:
         kept = subsets(key, kept, jnp.minimum(kept.sum(), _SAMPLE), 1)[:, 0]
     near, median = distance_quantiles(as_vectors(sample.values), kept, (0.02, 0.5), _SAMPLE)
-    return jnp.geomspace(jnp.minimum(near, median / 4), 1.5 * median, count)
+    return jnp.geomspace(jnp.minimum(near, median / 4), 2.5 * median, count)
 
 
 def default_family(sample: Sample, count: int, key: Array) -> tuple[Sum, Sample, Array]:

@@ -37,6 +37,9 @@ Kernels = Kernel | list[Kernel] | None
 
 # Up to this size, looking up a stored kernel matrix beats evaluating it for each permutation.
 _STORED_ROWS = 1500
+# How the default two-sample test spends its level, from its narrowest kernel to its widest. A shift
+# is the commonest difference and only wide kernels see a small one; other differences show sharply.
+_SHARES = (0.03, 0.03, 0.03, 0.04, 0.07, 0.8)
 
 
 def mmd_test(
@@ -90,7 +93,7 @@ def _split_sums(
 def _mmd_test(family: Sum | None, x: Sample, y: Sample, key: Array, draws: int) -> TestResult:
     keys, sample, deviations = jax.random.split(key), pooled([x, y]), None
     if family is None:
-        family, sample, deviations = default_family(sample, 6, keys[0])
+        family, sample, deviations = default_family(sample, len(_SHARES), keys[0])
     points, kept, n, m = family.points(sample.values), sample.mass(), x.total(), y.total()
     observed = jnp.concatenate([x.mass() != 0, jnp.zeros(n_rows(y.values), bool)])
     in_x = jnp.column_stack([observed, resampling.subsets(keys[1], kept != 0, x.count(), draws)])
@@ -117,7 +120,10 @@ def _mmd_test(family: Sum | None, x: Sample, y: Sample, key: Array, draws: int) 
     means = total[:, 0] / (N * (N - 1)) + shifts
     is_resolved = survives_rounding(own, means, N).any() | is_constant
     statistics, info = judged(statistics * ~is_constant, jnp.minimum(n, m) > 1, is_resolved)
-    result, best = conclude(statistics, rounding_error(own, own - means, jnp.minimum(n, m)), info)
+    tolerances = rounding_error(own, own - means, jnp.minimum(n, m))
+    result, best = conclude(
+        statistics, tolerances, info, None if deviations is None else jnp.array(_SHARES)
+    )
     if deviations is None:
         return result
     scale = jnp.stack(jax.tree.leaves(family))[best]

@@ -1,12 +1,13 @@
 """From resampled statistics to a p-value."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import epsilon
+from kerneljax.core.arrays import epsilon, safe_divide
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
@@ -16,8 +17,8 @@ class TestResult(Module):
     """The outcome of a test.
 
     Attributes:
-        statistic: with one kernel, the unbiased estimate. With several, the mean over the kernels
-            of one over each kernel's own p-value.
+        statistic: with one kernel, the unbiased estimate. With several, a weighted mean over the
+            kernels of one over each kernel's own p-value.
         pvalue: `(1 + b) / (1 + B)`, where b of the B resampled statistics are at least as large.
         null: those B statistics.
         info: `ok` unless the statistic could not be computed; then all of these are NaN.
@@ -44,7 +45,20 @@ def _pvalues(statistics: Array, tolerance: Array) -> Array:
     return (len(statistics) - jnp.searchsorted(jnp.sort(statistics), least)) / len(statistics)
 
 
-def conclude(statistics: Array, tolerances: Array, info: Info) -> tuple[TestResult, Array]:
+def _surprises(statistics: Array, pvalues: Array, tolerance: Array) -> Array:
+    """One over each p-value. For the largest, which ranks cannot measure, by an exponential tail."""
+    ordered, n = jnp.sort(statistics), len(statistics)
+    if n < 20:
+        return 1 / pvalues
+    near, far = max(2, n // 30), n // 5
+    decay_length = (ordered[-1 - near] - ordered[-1 - far]) / math.log((1 + far) / (1 + near))
+    lead = safe_divide(statistics - ordered[-2] - tolerance, decay_length + tolerance)
+    return jnp.exp(jnp.clip(lead, 0, 5)) / pvalues
+
+
+def conclude(
+    statistics: Array, tolerances: Array, info: Info, weights: Any = None
+) -> tuple[TestResult, Array]:
     """The result, and the index of the most significant kernel.
 
     `statistics` is `(kernels, 1 + B)`, with the observed ones first. Combining the kernels treats
@@ -54,7 +68,8 @@ def conclude(statistics: Array, tolerances: Array, info: Info) -> tuple[TestResu
     if len(statistics) == 1:
         combined, pvalue = statistics[0], pvalues[0, 0]
     else:
-        combined = jnp.mean(1 / pvalues, axis=0)
+        surprises = jax.vmap(_surprises)(statistics, pvalues, tolerances)
+        combined = jnp.average(surprises, axis=0, weights=weights)
         pvalue = jnp.mean(combined >= combined[0] * (1 - 32 * epsilon()), dtype=combined.dtype)
     null = statistics[:, 1:]
     excess = (statistics[:, 0] - null.mean(axis=1)) / (null.std(axis=1) + tolerances)
