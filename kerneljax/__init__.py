@@ -5,6 +5,10 @@ from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError, Sta
 from kerneljax.core.fields import data, interval, positive, static
 from kerneljax.core.module import Module, fixed
 from kerneljax.core.parameters import parameter_table, unconstrain
+from kerneljax.features.base import FeatureMap
+from kerneljax.features.fourier import fourier_features
+from kerneljax.features.landmarks import inducing_points
+from kerneljax.features.nystrom import nystrom_features
 from kerneljax.kernels.algebra import Custom, Product, Sum
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
 from kerneljax.kernels.discrepancy import Energy, InverseMultiquadric, MultiscaleRBF
@@ -21,13 +25,21 @@ from kerneljax.kernels.stationary import (
 )
 from kerneljax.kernels.stein import Stein
 from kerneljax.linalg.cholesky import Cholesky
+from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.qp.solvers import SMO, ProjectedGradient
 from kerneljax.models.calibration import Calibrated
 from kerneljax.models.classifier import Classifier
 from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
+from kerneljax.models.falkon import Falkon
 from kerneljax.models.gp.exact import GP
+from kerneljax.models.gp.natural import natural_gradients
+from kerneljax.models.gp.paths import SampledFunction
 from kerneljax.models.gp.posterior import Posterior
+from kerneljax.models.gp.sparse import SparseGP
+from kerneljax.models.gp.variational import VariationalGP, VariationalPosterior
+from kerneljax.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson, Softmax, StudentT
+from kerneljax.models.linear import FeatureExpansion
 from kerneljax.models.ridge import KernelRidge
 from kerneljax.models.svm.classification import SVC
 from kerneljax.models.svm.linear import LinearSVC
@@ -47,11 +59,13 @@ from kerneljax.stats.selection import hsic_select
 from kerneljax.stats.significance import TestResult
 
 __all__ = [
+    "CG",
     "GP",
     "RBF",
     "SMO",
     "SVC",
     "SVR",
+    "Bernoulli",
     "Calibrated",
     "Cholesky",
     "Classifier",
@@ -61,6 +75,10 @@ __all__ = [
     "Custom",
     "DataScale",
     "Energy",
+    "Falkon",
+    "FeatureExpansion",
+    "FeatureMap",
+    "Gaussian",
     "GridSearch",
     "Info",
     "InverseMultiquadric",
@@ -68,6 +86,7 @@ __all__ = [
     "KernelExpansion",
     "KernelRidge",
     "Laplacian",
+    "Likelihood",
     "Linear",
     "LinearSVC",
     "Matern",
@@ -77,6 +96,7 @@ __all__ = [
     "NumericalError",
     "OneClassSVM",
     "Periodic",
+    "Poisson",
     "Polynomial",
     "Posterior",
     "Precomputed",
@@ -84,12 +104,18 @@ __all__ = [
     "ProjectedGradient",
     "RationalQuadratic",
     "Result",
+    "SampledFunction",
+    "Softmax",
+    "SparseGP",
     "Stationary",
     "Status",
     "Stein",
+    "StudentT",
     "Sum",
     "TestResult",
     "TileKernel",
+    "VariationalGP",
+    "VariationalPosterior",
     "alignment",
     "cka",
     "cross_validate",
@@ -98,10 +124,12 @@ __all__ = [
     "distance",
     "feature_mmd2",
     "fixed",
+    "fourier_features",
     "grid_search",
     "hsic",
     "hsic_select",
     "hsic_test",
+    "inducing_points",
     "interval",
     "ksd",
     "ksd_test",
@@ -112,6 +140,8 @@ __all__ = [
     "mmd2_variance",
     "mmd_power",
     "mmd_test",
+    "natural_gradients",
+    "nystrom_features",
     "parameter_table",
     "positive",
     "squared_distance",

@@ -195,5 +195,28 @@ def test_an_indefinite_kernel_is_named():
 
 
 def test_an_oversized_problem_is_refused():
-    with pytest.raises(MemoryError, match="8,000,000,000,000 bytes"):
+    with pytest.raises(MemoryError, match=r"8,000,000,000,000 bytes.*kj\.CG"):
         kj.GP(kj.RBF()).condition(np.arange(10**6), np.zeros(10**6))
+
+
+@pytest.mark.float32
+def test_draws_are_no_wider_than_a_tight_posterior():
+    x, new = np.linspace(0, 10, 1000), np.linspace(0, 10, 300)
+    post = kj.GP(kj.RBF(2.0), 1e-3).condition(x, np.sin(x))
+    ratio = post.sample(new, 2000, key=KEY).var(0) / post.mean_and_variance(new)[1]
+    assert abs(ratio.mean() - 1) < 0.15
+
+
+def test_noise_may_be_nan_in_masked_rows_only():
+    gp = kj.GP(kj.RBF(), [0.1, np.nan, 0.3])
+    masked = gp.loss([0, 1, 2], [0, 1, 1], mask=[True, False, True])
+    close(masked, kj.GP(kj.RBF(), [0.1, 0.3]).loss([0, 2], [0, 1]))
+    with pytest.raises(ValueError, match="noise_variance has NaN"):
+        gp.loss([0, 1, 2], [0, 1, 1])
+
+
+@pytest.mark.float32
+def test_overflow_under_normalize_does_not_pass_for_zero():
+    with pytest.raises(kj.NumericalError, match="NaN or infinity"):
+        kj.GP(kj.Polynomial(5).normalize()).condition([1e4, 1.0], [0, 1])
+    assert np.isnan(kj.Polynomial(5).normalize()([1e4, 1.0])[0, 1])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, n_rows, safe_divide, safe_sqrt
+from kerneljax.core.arrays import float_dtype, n_rows, nan_unless, safe_divide, safe_sqrt
 from kerneljax.core.fields import Parameter, positive, static
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import is_numeric
@@ -150,6 +150,12 @@ class Scaled(_LinearWrapper):
     def evaluate(self, pairs: Pairs) -> Array:
         return self.scale * self.kernel.evaluate(pairs)
 
+    def variances(self, X: PyTree) -> Array:
+        return self.scale * self.kernel.variances(X)
+
+    def spectrum(self, key: Array, n: int, input_dim: int) -> Array:
+        return self.kernel.spectrum(key, n, input_dim)
+
     def scaled_to(self, scale: DataScale) -> Self:
         kernel = self.kernel.scaled_to(scale._replace(variance=scale.variance / self.scale))
         return self.replace(kernel=kernel).retune(
@@ -188,7 +194,10 @@ class Normalized(_Wrapper):
 
     def prepare(self, X: PyTree) -> PyTree:
         points = self.kernel.points(X)
-        return points.prepared, safe_divide(1, safe_sqrt(self.kernel.diagonal(points)))
+        diagonal = self.kernel.diagonal(points)
+        # One over an overflow would pass for zero.
+        factors = nan_unless(jnp.isfinite(diagonal), safe_divide(1, safe_sqrt(diagonal)))
+        return points.prepared, factors
 
     def evaluate(self, pairs: Pairs) -> Array:
         return _times_factors(self.kernel, pairs)

@@ -37,7 +37,7 @@ class DataScale(NamedTuple):
 
     def mean_diagonal(self, kernel: "Kernel") -> Array:
         """The mean of `k(x, x)`, or 1 if that is not positive."""
-        mean = weighted_mean(kernel.diagonal(kernel.points(self.X)), self.weights)
+        mean = weighted_mean(kernel.variances(self.X), self.weights)
         return jnp.where(mean > 0, mean, 1)
 
 
@@ -116,6 +116,25 @@ class Kernel(Module):
         """A start for `tune` that suits the data. Use `retune`, which spares fixed values."""
         return self
 
+    def spectrum(self, key: Array, n: int, input_dim: int) -> Array:
+        """`(n, input_dim)` random frequencies w, with `k(x, y) = k(x, x) E cos(w.(x - y))`.
+
+        A stationary kernel that defines this has Fourier features and pathwise draws. For a given
+        key the frequencies should be smooth in the parameters, so that gradients flow.
+
+        >>> w = kj.RBF([2.0, 0.5]).spectrum(jax.random.key(0), 10_000, 2)
+        >>> print(np.round(w.std(0), 1))
+        [0.5 2. ]
+        """
+        raise self._no_spectrum()
+
+    def _no_spectrum(self) -> TypeError:
+        return TypeError(
+            f"{type(self).__name__} has no spectrum to draw Fourier features from. Use Nystrom "
+            "features, kj.nystrom_features, which take any kernel. If the kernel is stationary, "
+            "you can define its method spectrum."
+        )
+
     def find(self, name: str) -> "Kernel | None":
         """The additive component called `name`, if there is one."""
         return None
@@ -134,6 +153,10 @@ class Kernel(Module):
 
     def diagonal(self, a: Points, b: Points | None = None) -> Array:
         return self.evaluate(MatchedPairs(a, a if b is None else b))
+
+    def variances(self, X: PyTree) -> Array:
+        """`k(x, x)` for each row."""
+        return self.diagonal(self.points(X))
 
     # The algebra.
 
@@ -206,6 +229,8 @@ class TileKernel(Kernel):
 
 
 def check_kernel_type(kernel: Any, name: str = "kernel") -> None:
+    if hasattr(kernel, "as_kernel"):
+        raise TypeError(f"{name} must be a kernel, but is a feature map. Pass its .as_kernel().")
     if not isinstance(kernel, Kernel):
         raise TypeError(
             f"{name} must be a kernel, such as kj.RBF() or kj.Custom(function), not {kernel!r}."

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import safe_sqrt
+from kerneljax.core.arrays import float_dtype, safe_sqrt
 from kerneljax.core.fields import static
 from kerneljax.core.inputs import check_count
 from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.distance import median_distance
 from kerneljax.kernels.pairs import Pairs, as_vectors
 from kerneljax.kernels.stationary import SmoothStationary
+from kerneljax.linalg.random import log_gamma
 from kerneljax.linalg.special import decay
 
 
@@ -44,6 +45,10 @@ class MultiscaleRBF(SmoothStationary):
             terms.append(terms[-1] ** 2 if j % 5 else decay(-rate * r2))
         return sum(terms[1:], terms[0]) / self.n_scales
 
+    def frequency_scales(self, key: Array, n: int) -> Array:
+        j = jax.random.randint(key, (n,), 0, self.n_scales, "int32").astype(float_dtype())
+        return 2 ** ((j - (self.n_scales - 1) / 2) / 2)
+
 
 class InverseMultiquadric(SmoothStationary):
     """$(1 + r^2)^{-\\text{power}}$. Its heavy tail suits Stein discrepancies and generative losses.
@@ -62,6 +67,9 @@ class InverseMultiquadric(SmoothStationary):
         if self.power in (0.5, 1):
             return jax.lax.rsqrt(1 + r2) ** int(2 * self.power)
         return decay(-float(self.power) * jnp.log1p(r2))
+
+    def frequency_scales(self, key: Array, n: int) -> Array:
+        return 2**0.5 * jnp.exp(log_gamma(key, jnp.asarray(float(self.power)), n) / 2)
 
 
 class Energy(TileKernel):

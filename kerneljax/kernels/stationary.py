@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import safe_sqrt, weighted_variance
+from kerneljax.core.arrays import float_dtype, safe_sqrt, weighted_variance
 from kerneljax.core.fields import Constraint, Parameter, positive, static
 from kerneljax.core.module import Fixed, as_parameter
 from kerneljax.kernels.base import DataScale, TileKernel
 from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
+from kerneljax.linalg import random
 from kerneljax.linalg.special import decay
 
 
@@ -32,6 +33,9 @@ class _Lengthscaled(TileKernel):
 
     def _lengthscale_for(self, X: PyTree) -> Array:
         return per_feature("lengthscale", self.lengthscale, X)
+
+    def _in_input_units(self, frequencies: Array) -> Array:
+        return frequencies / self._lengthscale_for(frequencies)
 
     def scaled_to(self, scale: DataScale) -> Self:
         variances = weighted_variance(as_vectors(scale.X), scale.weights)
@@ -54,9 +58,27 @@ class Stationary(_Lengthscaled):
     0.5
     """
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # A new profile has another spectrum than the one that it would inherit.
+        if "profile" in cls.__dict__ and "frequency_scales" not in cls.__dict__:
+            cls.frequency_scales = Stationary.frequency_scales
+        super().__init_subclass__(**kwargs)
+
     @abc.abstractmethod
     def profile(self, r2: Array) -> Array:
         """The kernel as an elementwise function of $r^2$."""
+
+    def frequency_scales(self, key: Array, n: int) -> Array:
+        """n draws of $s$, where the profile is the mean of $\\exp(-s^2 r^2 / 2)$.
+
+        Defining this gives a subclass its spectrum, and all three kinds of Fourier features.
+        """
+        raise self._no_spectrum()
+
+    def spectrum(self, key: Array, n: int, input_dim: int) -> Array:
+        scale_key, direction_key = jax.random.split(key)
+        scales = self.frequency_scales(scale_key, n)[:, None]
+        return self._in_input_units(scales * random.normal(direction_key, n, input_dim))
 
     @property
     def is_rough(self) -> bool:
@@ -92,6 +114,9 @@ class RBF(SmoothStationary):
     def profile(self, r2: Array) -> Array:
         return decay(-0.5 * r2)
 
+    def frequency_scales(self, key: Array, n: int) -> Array:
+        return jnp.ones(n, float_dtype())
+
 
 class Matern(Stationary):
     """The Matern kernel of order `nu` = 1/2, 3/2 or 5/2. With $s = \\sqrt{2 \\nu} r$, these are
@@ -114,6 +139,10 @@ class Matern(Stationary):
     def profile(self, r2: Array) -> Array:
         u = 2 * float(self.nu) * r2
         return _matern(int(self.nu), u) if self.nu > 1 else decay(-safe_sqrt(u))
+
+    def frequency_scales(self, key: Array, n: int) -> Array:
+        # The spectrum is Student's t with 2 nu degrees of freedom.
+        return jnp.mean(random.normal(key, n, int(2 * self.nu)) ** 2, axis=1) ** -0.5
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -144,6 +173,9 @@ class RationalQuadratic(SmoothStationary):
         # log1p keeps the RBF limit accurate when alpha is large.
         return decay(-self.alpha * jnp.log1p(r2 / (2 * self.alpha)))
 
+    def frequency_scales(self, key: Array, n: int) -> Array:
+        return jnp.exp(random.log_gamma(key, self.alpha, n) / 2) / jnp.sqrt(self.alpha)
+
 
 class Laplacian(_Lengthscaled):
     """$\\exp(-\\sum_d |x_d - y_d| / \\ell_d)$. For the Euclidean distance, use `Matern(nu=0.5)`.
@@ -161,6 +193,10 @@ class Laplacian(_Lengthscaled):
         # Unlike abs, x sign(x) has slope 0 at 0, so that a point does not push on itself.
         scale = 1 / self._lengthscale_for(pairs.a.inputs)
         return decay(-pairs.sum_over_features(lambda x: x * jnp.sign(x), scale))
+
+    def spectrum(self, key: Array, n: int, input_dim: int) -> Array:
+        numerator, denominator = random.normal(key, 2, n, input_dim)
+        return self._in_input_units(numerator / denominator)  # Cauchy, in each feature
 
 
 class Periodic(TileKernel):

@@ -34,6 +34,9 @@ from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.linalg.tiles import join, split
 from kerneljax.linalg.triangle import Triangle, factorize
 
+# The largest estimated relative error of a result that is still handed out.
+TRUSTED_ERROR = 3e-3
+
 
 class Cholesky(Solver):
     """Exact solves by a tiled Cholesky factorisation: O(n^3) time and O(n^2) memory.
@@ -49,7 +52,7 @@ class Cholesky(Solver):
     """
 
     max_bytes: int | None = static(None)
-    tolerance: float = static(3e-3)
+    tolerance: float = static(TRUSTED_ERROR)
 
     def invert(self, system: System, key: Array | None) -> "Factorization":
         return Factorization(system, self)
@@ -61,7 +64,8 @@ class Cholesky(Solver):
         if needed > limit:
             raise MemoryError(
                 f"Cholesky needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
-                f"{int(limit):,}. Use a matrix-free method, or fit on fewer rows."
+                f"{int(limit):,}. Use solver=kj.CG(), which does not store the matrix, or an "
+                "approximation: kj.SparseGP for a GP, solver=kj.Falkon() for ridge."
             )
 
 

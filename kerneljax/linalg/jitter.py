@@ -18,6 +18,12 @@ def solver_ladder() -> tuple[float, ...]:
     return (0.0,) if is_single() else (0.0, 1e-10, 1e-8)
 
 
+def singular_ladder() -> tuple[float, ...]:
+    """For a matrix that may well be singular: from rounding's size up to about its root."""
+    least = 10 * epsilon()
+    return (0.0, *(least * 4**k for k in range(20) if least * 4**k < 10 * least**0.5))
+
+
 def least_jitter(
     attempt: Callable[[Array], tuple[T, Array]], ladder: tuple[float, ...]
 ) -> tuple[Array, T]:
@@ -39,9 +45,12 @@ def least_jitter(
 
 
 def jittered_root(matrix: Array, scale: Array) -> tuple[Array, Info]:
-    """`L` with `L L^T = matrix + jitter * scale * I`, for a matrix that may well be singular."""
+    """`R` with `R R^T` close to a covariance `C` that may well be singular.
+
+    With `L L^T = C + jitter * scale * I`, it is `C L^-T`. That leaves the jitter out of `R R^T`,
+    where it could far exceed a posterior's variances; what it takes is restored to first order.
+    """
     least = 10 * epsilon()
-    ladder = (0.0, *(least * 4**k for k in range(20) if least * 4**k < 10 * least**0.5))
     eye = jnp.eye(len(matrix), dtype=matrix.dtype)
     unit = matrix / jnp.where(scale == 0, 1, scale)
 
@@ -50,7 +59,18 @@ def jittered_root(matrix: Array, scale: Array) -> tuple[Array, Info]:
         ok = jnp.all(pivots >= jnp.maximum(least, jitter) / 2)
         return ok, ok
 
-    jitter, ok = least_jitter(attempt, ladder)
-    info = Info.of(jitter=jitter).require(jnp.isfinite(unit).all(), Status.NOT_FINITE)
-    root = jnp.linalg.cholesky(unit + jitter * eye) * safe_sqrt(scale)
-    return root, info.require(ok, Status.NOT_POSITIVE_DEFINITE)
+    jitter, ok = least_jitter(attempt, singular_ladder())
+    jitter *= 4  # at the least that works, L^-T would magnify the rounding in C
+    L = jnp.linalg.cholesky(unit + jitter * eye)
+    root = L - jitter * jax.scipy.linalg.solve_triangular(L, eye, lower=True).T
+    # That has shrunk each eigenvalue by 1 - u, for u = jitter / (eigenvalue + jitter).
+    root += jitter / 2 * jax.scipy.linalg.cho_solve((L, True), root)
+    variances = jnp.diagonal(unit)
+    is_faithful = jnp.abs(jnp.sum(root**2, axis=1) - variances) <= 0.1 * variances + least
+    info = (
+        Info.of(jitter=jitter)
+        .require(jnp.isfinite(unit).all(), Status.NOT_FINITE)
+        .require(ok, Status.NOT_POSITIVE_DEFINITE)
+        .require(is_faithful.all(), Status.ILL_CONDITIONED)
+    )
+    return root * safe_sqrt(scale), info

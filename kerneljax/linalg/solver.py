@@ -38,7 +38,7 @@ class Inverse(abc.ABC):
 
     @abc.abstractmethod
     def whitener(self) -> PyTree:
-        """A pytree whose `whiten(B)` gives `W` with `W^T W = B^T A^-1 B`."""
+        """What a posterior keeps of the work done: a factor, or a preconditioner."""
 
 
 class Solver(Module):
@@ -48,6 +48,11 @@ class Solver(Module):
 
     def validate(self) -> None:
         check_on_failure(self.on_failure)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a model's loss depends on a key."""
+        return False
 
     @abc.abstractmethod
     def invert(self, system: System, key: Array | None) -> Inverse:

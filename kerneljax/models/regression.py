@@ -14,11 +14,12 @@ from kerneljax.core.arrays import (
     take,
     weighted_mean,
 )
-from kerneljax.core.inputs import Rows
+from kerneljax.core.inputs import Rows, as_weights, shape_of
+from kerneljax.features.base import FeatureMap, feature_map
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale, Kernel
 from kerneljax.kernels.distance import spread_rows
-from kerneljax.linalg.cholesky import Cholesky
+from kerneljax.linalg.cholesky import TRUSTED_ERROR, Cholesky
 from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.optimize.tune import SearchSpace
 
@@ -27,12 +28,50 @@ def invert(
     solver: Solver, kernel: Kernel, X: PyTree, noise: Array, mask: Array | None, key: Array | None
 ) -> Inverse:
     """The inverse of `k(X, X) + diag(noise)`."""
+    return solver.invert(system(kernel, X, noise, mask), key)
+
+
+def system(kernel: Kernel, X: PyTree, noise: Array, mask: Array | None) -> System:
     points, n = kernel.points(X), n_rows(X)
     mask = jnp.ones(n, bool) if mask is None else mask
     noise = jnp.broadcast_to(noise, (n,))
-    return solver.invert(
-        System(kernel.strict_tile, points, kernel.diagonal(points), noise, mask), key
-    )
+    return System(kernel.strict_tile, points, kernel.diagonal(points), noise, mask)
+
+
+def explicit_features(model: Any) -> FeatureMap | None:
+    """The feature map in whose space a direct solver works, if the model's kernel is one."""
+    return feature_map(model.kernel) if isinstance(model.solver, Cholesky) else None
+
+
+def with_kernel(values: dict[str, Any]) -> dict[str, Any]:
+    """A model's fields, with a feature map that stands for the kernel made into one."""
+    kernel = values.get("kernel")
+    return values | {"kernel": kernel.as_kernel()} if isinstance(kernel, FeatureMap) else values
+
+
+def admit_kernel(kernel: Kernel, rows: Rows) -> Kernel:
+    if (features := feature_map(kernel)) is not None:
+        features.check(rows)
+    return admit(kernel, rows)
+
+
+def with_checked_noise(model: Any, rows: Rows) -> Any:
+    """The model with its noise checked against the rows, and made harmless in masked ones."""
+    noise = model.noise_variance
+    if noise.shape not in ((), (rows.n,)):
+        raise ValueError(
+            f"noise_variance has shape {noise.shape} but X has shape "
+            f"{shape_of(rows.values)}. Pass a scalar, or one value for each row."
+        )
+    if not noise.ndim:
+        return model
+    noise = as_weights(noise, "noise_variance", rows)
+    return model.replace(noise_variance=noise if rows.mask is None else noise + ~rows.mask)  # pyright: ignore
+
+
+def survives_rounding(largest: Array, value: Array, count: Array) -> Array:
+    """Whether a log-density of `count` rows can be trusted, given the sums that cancel in it."""
+    return epsilon() * largest <= TRUSTED_ERROR * jnp.maximum(count, jnp.abs(value))
 
 
 def check_solver(solver: Any) -> None:

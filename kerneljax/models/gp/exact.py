@@ -5,29 +5,42 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row
-from kerneljax.core.failure import Info
+from kerneljax.core.arrays import as_columns, by_row, is_traced, take
+from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
-from kerneljax.core.inputs import Rows, as_rows, as_values, check_count, shape_of
+from kerneljax.core.inputs import Rows, as_rows, as_values, check_count
 from kerneljax.core.module import Module
-from kerneljax.kernels.admission import admit
+from kerneljax.features.base import Transform
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.linalg.cholesky import Cholesky
+from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.solver import Inverse, Solver
 from kerneljax.models.expansion import KernelExpansion
-from kerneljax.models.gp.mean import captured, mean_at
+from kerneljax.models.gp.mean import captured, check_mean, mean_at
 from kerneljax.models.gp.posterior import Posterior, draw
+from kerneljax.models.gp.posteriors import CholeskyPosterior, FeaturePosterior, IterativePosterior
 from kerneljax.models.gp.search import GPSpace
-from kerneljax.models.regression import check_solver, invert
+from kerneljax.models.linear import FeatureExpansion, LinearFit, is_short_of_one, left_out, regress
+from kerneljax.models.regression import (
+    admit_kernel,
+    check_solver,
+    explicit_features,
+    invert,
+    survives_rounding,
+    with_checked_noise,
+    with_kernel,
+)
 
 
 class GP(Module):
     """$y = f(x) + \\varepsilon$, with $f \\sim GP(\\text{mean}, k)$ and Gaussian noise.
 
     `y` is `(n,)`, or `(n, t)` for independent outputs that share the kernel. By Cholesky, all
-    methods take O(n^3) time and O(n^2) memory.
+    methods take O(n^3) time and O(n^2) memory; `solver=kj.CG()` stores no matrix. With a map to D
+    features as the kernel, they take O(n D^2) time and O(D^2) memory.
 
     Attributes:
         noise_variance: a scalar, which trains, or one known value for each point, which does not.
@@ -39,15 +52,22 @@ class GP(Module):
     """
 
     kernel: Kernel
-    noise_variance: Parameter = positive(default=0.1, allow_zero=True, max_ndim=1)
+    noise_variance: Parameter = positive(default=0.1, allow_zero=True, max_ndim=1, maskable=True)
     mean: Any = 0.0
     solver: Solver = Cholesky()
+
+    def _adopt(self, values: dict[str, Any]) -> None:
+        super()._adopt(with_kernel(values))
 
     def validate(self) -> None:
         check_kernel_type(self.kernel)
         check_solver(self.solver)
-        if not callable(self.mean) and not isinstance(self.mean, jax.Array):
-            raise TypeError(f"mean must be a number, a vector or a function, not {self.mean!r}.")
+        check_mean(self.mean)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether `loss` needs a key."""
+        return self.solver.is_random
 
     def is_fixed(self, name: str) -> bool:
         return super().is_fixed(name) or (name == "noise_variance" and self.noise_variance.ndim > 0)
@@ -95,7 +115,7 @@ class GP(Module):
         return GPSpace(rows, as_values(y, "y", rows))
 
     def _admitted(self, rows: Rows) -> "GP":
-        kernel, mean = admit(self.kernel, rows), captured(self.mean, rows.values)
+        kernel, mean = admit_kernel(self.kernel, rows), captured(self.mean, rows.values)
         if kernel is self.kernel and mean is self.mean:
             return self
         return self.replace(kernel=kernel, mean=mean)
@@ -103,36 +123,59 @@ class GP(Module):
     def _checked(self, X: Any, y: Any, mask: Any) -> tuple[Rows, tuple]:
         rows = as_rows(X, mask=mask)
         y = as_values(y, "y", rows)
-        if self.noise_variance.shape not in ((), (rows.n,)):
-            raise ValueError(
-                f"noise_variance has shape {self.noise_variance.shape} but X has shape "
-                f"{shape_of(rows.values)}. Pass a scalar, or one value for each row."
-            )
-        return rows, (self._admitted(rows), rows.values, y, rows.mask)
+        gp = with_checked_noise(self._admitted(rows), rows)
+        is_known = explicit_features(self) is not None and not is_traced(gp.noise_variance)
+        if is_known and not np.all(np.asarray(gp.noise_variance)):
+            raise ValueError("With a feature map as the kernel, noise_variance must be positive.")
+        return rows, (gp, rows.values, y, rows.mask)
 
 
-def _factorize(gp: GP, X: PyTree, y: Array, mask: Array | None, key: Any) -> tuple[Inverse, Array]:
-    """The inverse of the covariance of `y`, and `y` less its mean, as columns."""
+def _residual(gp: GP, X: PyTree, y: Array, mask: Array | None) -> tuple[Array, Array]:
+    """`y` less its mean, as columns, and 1 for each row that is kept."""
     residual = as_columns(y - mean_at(gp.mean, X, y.shape[1:]))
-    residual = residual if mask is None else jnp.where(mask[:, None], residual, 0)
-    return invert(gp.solver, gp.kernel, X, gp.noise_variance, mask, key), residual
+    if mask is None:
+        return residual, jnp.ones(len(y), y.dtype)
+    return jnp.where(mask[:, None], residual, 0), mask.astype(y.dtype)
+
+
+def _inverse(gp: GP, X: PyTree, mask: Array | None, key: Any) -> Inverse:
+    return invert(gp.solver, gp.kernel, X, gp.noise_variance, mask, key)
+
+
+def _regress(gp: GP, transform: Transform, X: PyTree, residual: Array, kept: Array) -> LinearFit:
+    """In feature space the weights have a standard normal prior, which is a penalty of 1."""
+    return regress(transform, X, residual, kept / gp.noise_variance, jnp.ones(()), False)
 
 
 @jax.jit
 def _log_marginal_likelihood(
     gp: GP, X: PyTree, y: Array, mask: Array | None, key: Any
 ) -> tuple[Array, Info]:
-    inverse, residual = _factorize(gp, X, y, mask, key)
-    value, info = inverse.log_density(residual)
+    residual, kept = _residual(gp, X, y, mask)
+    if (features := explicit_features(gp)) is None:
+        value, info = _inverse(gp, X, mask, key).log_density(residual)
+    else:
+        fit = _regress(gp, features.bind(), X, residual, kept)
+        log_det = fit.log_det + jnp.sum(kept * jnp.log(2 * math.pi * gp.noise_variance))
+        value = -0.5 * jnp.sum(fit.minimum + log_det)
+        is_resolved = survives_rounding(fit.squares.max(), value / len(fit.squares), kept.sum())
+        info = fit.info.require(is_resolved, Status.ILL_CONDITIONED)
     return info.guard(value, gp.solver.on_failure), info
 
 
 @jax.jit
 def _leave_one_out_loss(gp: GP, X: PyTree, y: Array, mask: Array | None) -> tuple[Array, Info]:
     # Left out, y_i has variance 1 / P_ii and error a_i / P_ii, with P = A^-1 and a = P y.
-    inverse, residual = _factorize(gp, X, y, mask, None)
-    weights, info = inverse.solve(residual)
-    precision = inverse.diagonal()[:, None]
+    residual, kept = _residual(gp, X, y, mask)
+    if (features := explicit_features(gp)) is None:
+        inverse = _inverse(gp, X, mask, None)
+        precision, (weights, info) = inverse.diagonal()[:, None], inverse.solve(residual)
+    else:
+        transform, noise = features.bind(), jnp.reshape(gp.noise_variance, (-1, 1))
+        fit = _regress(gp, transform, X, residual, kept)
+        errors, spread = left_out(transform, fit, X, residual)
+        weights, precision = errors / noise, (1 - (kept * spread)[:, None] / noise) / noise
+        info = fit.info.require(is_short_of_one(1 - precision * noise), Status.ILL_CONDITIONED)
     terms = 0.5 * (weights * (weights / precision) - jnp.log(precision) + math.log(2 * math.pi))
     value = jnp.sum(terms, where=None if mask is None else by_row(mask, terms))
     return info.guard(value, gp.solver.on_failure), info
@@ -140,12 +183,21 @@ def _leave_one_out_loss(gp: GP, X: PyTree, y: Array, mask: Array | None) -> tupl
 
 @jax.jit
 def _condition(gp: GP, X: PyTree, y: Array, mask: Array | None, key: Any) -> Posterior:
-    inverse, residual = _factorize(gp, X, y, mask, key)
+    residual, kept = _residual(gp, X, y, mask)
+    if (features := explicit_features(gp)) is not None:
+        fit, on_failure = _regress(gp, features.bind(), X, residual, kept), gp.solver.on_failure
+        weights, root = fit.info.guard((fit.weights, fit.root), on_failure)
+        shaped = weights.reshape(len(root), *y.shape[1:]), jnp.zeros((), y.dtype)
+        expansion = FeatureExpansion(features, *shaped, take(X, slice(1)), fit.info)
+        return FeaturePosterior(expansion, gp.mean, gp.noise_variance, root, on_failure)
+    inverse = _inverse(gp, X, mask, key)
     weights, info = inverse.solve(residual)
-    kept = jnp.ones(len(y), y.dtype) if mask is None else mask.astype(y.dtype)
     weights, kept = info.guard((weights.reshape(y.shape), kept), gp.solver.on_failure)
     expansion = KernelExpansion(gp.kernel, X, weights, info=info)
-    return Posterior(expansion, gp.mean, gp.noise_variance, inverse.whitener(), kept)
+    fields = expansion, gp.mean, gp.noise_variance, inverse.whitener(), kept
+    if isinstance(gp.solver, CG):
+        return IterativePosterior(*fields, gp.solver)
+    return CholeskyPosterior(*fields)
 
 
 @jax.jit(static_argnames="n_samples")

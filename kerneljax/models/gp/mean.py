@@ -29,3 +29,8 @@ def mean_at(mean: Any, X: PyTree, outputs: tuple[int, ...] | None = None) -> Arr
 
 def captured(mean: Any, X: PyTree) -> Any:
     return capture(mean, lambda mean: mean_at(mean, take(X, slice(1))))
+
+
+def check_mean(mean: Any) -> None:
+    if not callable(mean) and not isinstance(mean, jax.Array):
+        raise TypeError(f"mean must be a number, a vector or a function, not {mean!r}.")

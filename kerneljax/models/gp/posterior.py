@@ -1,5 +1,6 @@
-"""A Gaussian process after seeing data."""
+"""A Gaussian process after seeing data: the interface that all methods share."""
 
+import abc
 from typing import Any, Self
 
 import jax
@@ -7,24 +8,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, by_row, dot
-from kerneljax.core.failure import Info
+from kerneljax.core.failure import Info, OnFailure
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
 from kerneljax.kernels.base import Kernel
-from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.jitter import jittered_root
-from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import map_rows
-from kerneljax.models.expansion import KernelExpansion, evaluate
 from kerneljax.models.gp.mean import mean_at
+from kerneljax.models.gp.paths import Expansion, SampledFunction, outputs
 
 
 class Posterior(Module):
-    """What `GP.condition` returns. It keeps its factorisation, so predictions do not refit.
+    """What `condition` returns, for any kind of GP. Predictions do not refit.
 
-    For n fitted and m new points, the mean costs O(n m) and the variance O(n^2 m). With t output
-    columns, means and variances are `(m, t)`; the columns share one covariance.
+    For n fitted and m new points, the mean of an exact GP costs O(n m) and its variance O(n^2 m).
+    For a sparse one, n is the number of inducing points. With t output columns, means and
+    variances are `(m, t)`; the columns share one covariance.
 
     >>> post = kj.GP(kj.RBF(), noise_variance=0.25).condition([0.0], [1.0])
     >>> mean, variance = post.mean_and_variance([0.0])
@@ -32,12 +31,9 @@ class Posterior(Module):
     0.80 0.20
     """
 
-    expansion: KernelExpansion
+    expansion: Expansion
     mean: Any
-    noise_variance: Array = data()
-    whitener: PyTree = data()
-    # 1 for each fitted row and 0 for a masked one; NaN if the fit failed.
-    kept: Array = data()
+    noise_variance: Array | None = data()
 
     @property
     def kernel(self) -> Kernel:
@@ -59,11 +55,13 @@ class Posterior(Module):
 
         Memory is linear in m: the covariance between new points is never formed.
         """
-        return _mean_and_variance(self, self.expansion.accept(X).values, self._noise(include_noise))
+        X, noise = self.expansion.accept(X).values, self._noise(include_noise)
+        return self._deliver(*_mean_and_variance(self, X, noise))
 
     def covariance(self, X: Any, *, include_noise: bool = False) -> Array:
         """The `(m, m)` covariance."""
-        return _covariance(self, self.expansion.accept(X).values, self._noise(include_noise))
+        X, noise = self.expansion.accept(X).values, self._noise(include_noise)
+        return self._deliver(*_covariance(self, X, noise))
 
     def sample(
         self,
@@ -77,59 +75,108 @@ class Posterior(Module):
         """Joint draws, `(n_samples, m)` or `(n_samples, m, t)`, in O(m^3). Reports its jitter."""
         X, n_samples = self.expansion.accept(X).values, check_count(n_samples, "n_samples")
         draws, info = _sample(self, X, self._noise(include_noise), key, n_samples)
-        return info.deliver_number(draws, return_info)
+        return info.deliver_number(draws, return_info, self._on_failure)
 
+    def sample_function(self, *, key: Array, n_features: int = 2048) -> SampledFunction:
+        """One draw of the whole latent function, to evaluate or differentiate anywhere.
+
+        By Matheron's rule it is a draw from the prior, made of `n_features` Fourier features, plus
+        a kernel expansion that corrects it at the data. Each key draws its own frequencies, so the
+        mean and covariance over keys are exact. It costs one solve, then O(n + n_features) a
+        point. The kernel may combine stationary, linear and polynomial parts.
+
+        >>> post = kj.GP(kj.RBF(), noise_variance=1e-3).condition([0.0, 1.0], [1.0, 3.0])
+        >>> f = post.sample_function(key=jax.random.key(0))
+        >>> print(np.round(f([0, 1])))
+        [1. 3.]
+        """
+        f = _sample_function(self, key, check_count(n_features, "n_features"))
+        return f.info.deliver(f, self._on_failure)
+
+    @abc.abstractmethod
     def component(self, name: str) -> Self:
         """The posterior of one named part of the kernel. The prior mean belongs to no part."""
-        expansion = self.expansion.replace(kernel=self.kernel.component(name))
-        return self.replace(expansion=expansion, mean=0.0)
+
+    # What each method supplies, on checked inputs. The report is None if nothing was solved.
+
+    @abc.abstractmethod
+    def _variance(self, X: PyTree) -> tuple[Array, Info | None]:
+        """`(m,)`, or `(m, t)` if the outputs differ."""
+
+    @abc.abstractmethod
+    def _joint(self, X: PyTree) -> tuple[Array, Info | None]:
+        """The covariance: `(m, m)`, or `(t, m, m)` if the outputs differ."""
+
+    @abc.abstractmethod
+    def _path(self, key: Array, n_features: int) -> SampledFunction: ...
+
+    @property
+    def _on_failure(self) -> OnFailure:
+        return "raise"
+
+    def _deliver(self, result: Any, info: Info | None) -> Any:
+        return result if info is None else info.deliver(result, self._on_failure)
 
     def _noise(self, include_noise: bool) -> Array | None:
-        if include_noise and self.noise_variance.ndim:
+        if not include_noise:
+            return None
+        if self.noise_variance is None:
+            raise ValueError(
+                "The noise of this likelihood is not Gaussian, so only mean_and_variance can "
+                "include it. Leave include_noise off."
+            )
+        if self.noise_variance.ndim:
             raise ValueError(
                 "noise_variance has one value for each fitted point, so it is unknown at new ones. "
                 "Leave include_noise off, and add their noise to the latent variance."
             )
-        return self.noise_variance if include_noise else None
-
-    def _whitened_cross(self, points: Points) -> Array:
-        """`W` such that the data explain `W^T W` of the prior covariance of `points`."""
-        cross = self.kernel.strict_tile(self.kernel.points(self.expansion.X), points)
-        return self.whitener.whiten(self.kept[:, None] * cross)
+        return self.noise_variance
 
 
 @jax.jit
 def _mean(post: Posterior, X: PyTree) -> Array:
-    residual = evaluate(post.expansion, X)
+    residual = outputs(post.expansion, X)
     return mean_at(post.mean, X, residual.shape[1:]) + residual
 
 
 @jax.jit
-def _mean_and_variance(post: Posterior, X: PyTree, noise: Array | None) -> tuple[Array, Array]:
-    def latent(points: Points) -> Array:
-        return post.kernel.diagonal(points) - jnp.sum(post._whitened_cross(points) ** 2, axis=0)
-
-    variance = jnp.maximum(map_rows(latent, post.kernel.points(X), tuning().sum_tile), 0)
-    variance = variance if noise is None else variance + noise
-    mean = _mean(post, X)
-    return mean, jnp.broadcast_to(by_row(variance, mean), mean.shape)
+def _mean_and_variance(
+    post: Posterior, X: PyTree, noise: Array | None
+) -> tuple[tuple[Array, Array], Info | None]:
+    mean, (variance, info) = _mean(post, X), post._variance(X)
+    variance = jnp.maximum(variance, 0) + (0 if noise is None else noise)
+    return (mean, jnp.broadcast_to(by_row(variance, mean), mean.shape)), info
 
 
 @jax.jit
-def _covariance(post: Posterior, X: PyTree, noise: Array | None) -> Array:
-    points = post.kernel.points(X)
-    whitened = post._whitened_cross(points)
-    C = post.kernel.strict_tile(points, points, same=True) - dot(whitened.T, whitened)
-    variance = jnp.maximum(jnp.diagonal(C), 0) + (0 if noise is None else noise)
-    return jnp.where(jnp.eye(len(C), dtype=bool), variance, (C + C.T) / 2)
+def _covariance(post: Posterior, X: PyTree, noise: Array | None) -> tuple[Array, Info | None]:
+    C, info = post._joint(X)
+    variance = jnp.maximum(C, 0) + (0 if noise is None else noise)
+    return jnp.where(jnp.eye(C.shape[-1], dtype=bool), variance, (C + C.mT) / 2), info
 
 
 @jax.jit(static_argnames="n_samples")
 def _sample(
     post: Posterior, X: PyTree, noise: Array | None, key: Array, n_samples: int
 ) -> tuple[Array, Info]:
-    prior_variance = post.kernel.diagonal(post.kernel.points(X))
-    return draw(_mean(post, X), _covariance(post, X, noise), prior_variance, key, n_samples)
+    mean, prior_variance = _mean(post, X), post.kernel.variances(X)
+    C, solved = _covariance(post, X, noise)
+    if C.ndim == 2:
+        draws, info = draw(mean, C, prior_variance, key, n_samples)
+    else:
+        each = jax.vmap(
+            lambda mean, C, key: draw(mean, C, prior_variance, key, n_samples), (1, 0, 0)
+        )
+        draws, infos = each(mean, C, jax.random.split(key, len(C)))
+        draws, info = jnp.moveaxis(draws, 0, -1), jax.tree.map(jnp.max, infos)
+    return draws, info if solved is None else solved.require(info.ok, info.code).replace(
+        jitter=info.jitter
+    )
+
+
+@jax.jit(static_argnames="n_features")
+def _sample_function(post: Posterior, key: Array, n_features: int) -> SampledFunction:
+    return post._path(key, n_features)
 
 
 def draw(

@@ -1,0 +1,1 @@
+"""Finite feature maps whose inner products approximate a kernel."""

@@ -1,0 +1,87 @@
+"""What the two sparse GPs share: their inducing points."""
+
+import numbers
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import weighted_mean, weighted_variance
+from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
+from kerneljax.core.module import Fixed, Module
+from kerneljax.features.landmarks import choose
+from kerneljax.kernels.admission import admit
+from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.models.gp.mean import captured, check_mean
+
+
+class InducingModel(Module):
+    """A GP that is summarised by its values at m points. `inducing` is those points, or m."""
+
+    kernel: Kernel
+    inducing: Any = 256
+    n_inducing: int = eqx.field(static=True, default=0, init=False)
+    columns: tuple[str, ...] | None = eqx.field(static=True, default=None, init=False, repr=False)
+    mean: eqx.AbstractVar[Any]  # pyright: ignore
+
+    def _adopt(self, values: dict[str, Any]) -> None:
+        given = values.get("inducing")
+        if given is not None:
+            mark = Fixed if isinstance(given, Fixed) else lambda value: value
+            given = given.value if isinstance(given, Fixed) else given
+            if isinstance(given, numbers.Number):
+                values |= {"inducing": mark(None), "n_inducing": check_count(given, "inducing")}
+            else:
+                rows = as_rows(given, "inducing")
+                values |= {"inducing": mark(rows.values), "n_inducing": rows.n}
+                values |= {"columns": rows.columns or self.columns}
+        super()._adopt(values)
+
+    def validate(self) -> None:
+        check_kernel_type(self.kernel)
+        check_mean(self.mean)
+        if not self.n_inducing:
+            raise TypeError("inducing must be an array of points, or the number to choose.")
+
+    def is_fixed(self, name: str) -> bool:
+        # Encoded strings, graphs and sets cannot move by small steps.
+        return super().is_fixed(name) or (name == "inducing" and isinstance(self.inducing, Module))
+
+    def initialized(self, X: Any, *, mask: Any = None, key: Array | None = None) -> Self:
+        """The model with inducing points chosen from `X`, if it has only their number so far.
+
+        They are drawn by randomly pivoted Cholesky, as by `inducing_points`, and are at most as
+        many as the rows. `tune` and `condition` call this themselves.
+        """
+        return self if self.inducing is not None else self._placed(as_rows(X, mask=mask), key)
+
+    def _placed(self, rows: Rows, key: Array | None = None) -> Self:
+        if self.inducing is not None:
+            return self
+        kernel, m = admit(self.kernel, rows), min(self.n_inducing, rows.n)
+        Z = choose(kernel, rows.values, rows.mask, key, m, "pivoted")[0]
+        return self.replace(inducing=Z).replace(columns=rows.columns)
+
+    def _admitted(self, rows: Rows) -> Self:
+        check_same_features(rows, self.inducing, "inducing", self.columns)
+        centres = Rows("inducing", self.inducing, None, None, None)
+        kernel, mean = admit(self.kernel, rows, centres), captured(self.mean, rows.values)
+        if kernel is self.kernel and mean is self.mean:
+            return self
+        return self.replace(kernel=kernel, mean=mean)
+
+
+def in_data_units(model: InducingModel, X: PyTree, weights: Array, *, back: bool) -> Any:
+    """For `tune`: the inducing points measured from the inputs' mean, in units of their spread."""
+    if model.is_fixed("inducing"):
+        return model
+
+    def convert(Z: Array, X: Array) -> Array:
+        centre, variance = weighted_mean(X, weights), weighted_variance(X, weights)
+        spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+        centre, spread = jax.lax.stop_gradient((centre, spread))
+        return centre + spread * Z if back else (Z - centre) / spread
+
+    return model.replace(inducing=jax.tree.map(convert, model.inducing, X))

@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn.kernel_approximation import Nystroem
+from sklearn.linear_model import Ridge
+
+import kerneljax as kj
+from tests.helpers import KEY, check_transforms, close, normal, padded, regression, scratch_bytes
+
+X, y = regression(1000, 3)
+Y, WEIGHTS, NEW = np.c_[y, X[:, 1] ** 2], np.linspace(0, 3, 1000), normal(9, 3, seed=4)
+
+
+def ridge(fit_intercept=True, **options):
+    solver = kj.Falkon(**{"n_centers": 40, "tol": 1e-10, **options})
+    return kj.KernelRidge(kj.RBF.from_gamma(0.4), 0.3, fit_intercept, solver)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_agrees_with_scikit_learn_on_the_same_centres(fit_intercept):
+    f = ridge(fit_intercept).fit(X, Y, sample_weight=WEIGHTS, key=KEY)
+    features = Nystroem(gamma=0.4, n_components=40).fit(np.asarray(f.X)).transform
+    peer = Ridge(0.3, fit_intercept=fit_intercept).fit(features(X), Y, WEIGHTS)
+    close(f(NEW), peer.predict(features(NEW)), 1e-8)
+    assert len(np.unique(f.X, axis=0)) == 40
+
+
+def test_with_all_rows_as_centres_it_is_kernel_ridge():
+    (padded_X, mask), padded_y = padded(X[:30]), padded(y[:30])[0]
+    exact = ridge().replace(solver=kj.Cholesky())
+    f = ridge().fit(padded_X, padded_y, mask=mask)
+    close(f(NEW), exact.fit(X[:30], y[:30])(NEW), 1e-8)
+    assert f.info.steps <= 2
+    close(ridge().loss(padded_X, padded_y, mask=mask), exact.loss(X[:30], y[:30]), 1e-8)
+
+
+def test_memory_mapped_rows_give_the_same_fit(tmp_path):
+    mask = np.arange(1000) % 7 > 0
+    np.save(tmp_path / "X.npy", np.where(mask[:, None], X, np.nan))
+    stored, model = np.load(tmp_path / "X.npy", mmap_mode="r"), ridge(chunk_bytes=24 * 400)
+    f = model.fit(stored, Y, sample_weight=WEIGHTS, mask=mask, key=KEY)
+    close(f(NEW), ridge().fit(X, Y, sample_weight=WEIGHTS * mask, key=KEY)(NEW), 1e-8)
+    with pytest.raises(ValueError, match=r"X\[0:400\] has NaN"):
+        model.fit(stored, Y)
+    with pytest.raises(ValueError, match=r"y has shape \(999,\) but X has shape \(1000, 3\)"):
+        model.fit(stored, y[1:])
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("penalty", [1.0, 1e-2])
+def test_float32_is_right_when_the_centres_are_nearly_dependent(penalty):
+    x = np.linspace(0, 10, 20_000, dtype=np.float32)
+    targets = np.sin(x) + 0.1 * normal(20_000).astype(np.float32) + 500
+    model = lambda: kj.KernelRidge(kj.RBF(0.9), penalty, solver=kj.Falkon(60))
+    single = np.asarray(model().fit(x, targets)(x[::100]))
+    with jax.enable_x64(True):
+        close(single - 500, model().fit(x, targets)(x[::100]) - 500, 5e-3)
+
+
+def test_failure_is_reported():
+    with pytest.raises(kj.NumericalError, match="Not converged after 2 steps"):
+        ridge(max_steps=2).fit(X, y)
+    with pytest.raises(kj.NumericalError, match="too few rows"):
+        ridge().fit(X, Y, sample_weight=0 * WEIGHTS, key=KEY)
+    with pytest.raises(TypeError, match="SparseGP"):
+        kj.GP(kj.RBF(), solver=kj.Falkon()).condition(X, y)
+
+
+def test_memory_is_not_n_by_m():
+    X, y = jnp.zeros((1_000_000, 3)), jnp.zeros(1_000_000)
+    assert scratch_bytes(lambda X, y: ridge(n_centers=90).fit(X, y).weights, X, y) < 4 * X.nbytes
+
+
+def test_transforms():
+    def build():
+        solver = kj.Falkon(5, tol=1e-12 if jax.config.jax_enable_x64 else 1e-5)
+
+        def f(p):
+            model = kj.KernelRidge(kj.RBF(p[0]), p[1], solver=solver)
+            return model.fit(p[2] * X[:20], y[:20], sample_weight=p[2] + y[:20] ** 2)(NEW).sum()
+
+        return f, jnp.array([1.7, 0.8, 0.6])
+
+    check_transforms(build)
