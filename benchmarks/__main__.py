@@ -8,7 +8,18 @@ from importlib.metadata import version
 
 import jax
 
-BENCHMARKS = ("gp", "matvec", "ridge", "mmd", "significance", "example", "accuracy")
+BENCHMARKS = (
+    "gp",
+    "matvec",
+    "ridge",
+    "example",
+    "accuracy",
+    "mmd",
+    "significance",
+    "svm",
+    "scale",
+    "scale_accuracy",
+)
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")
 
 print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}")

@@ -137,3 +137,17 @@ def test_a_nearly_constant_kernel_that_is_accepted_is_right():
     X, Y = normal(2, 1000, 1, seed=1)
     xx, yy, xy = (rbf_kernel(a, b, gamma=0.5 / 40**2) for a, b in [(X, X), (Y, Y), (X, Y)])
     close(kj.mmd2(kj.RBF(40.0), X, Y, "biased"), xx.mean() + yy.mean() - 2 * xy.mean(), 2e-3)
+
+
+@pytest.mark.float32
+def test_concentrated_weights_and_distant_origins():
+    X, Y, weights = normal(50, 2), normal(50, 2, seed=1) + 1, np.r_[1, np.full(49, 1e-9)]
+    K = X @ X.T
+    expected = (
+        K[0, 1:].mean() + (np.sum(Y @ Y.T) - np.sum(Y * Y)) / (50 * 49) - 2 * X[0] @ Y.mean(0)
+    )
+    close(kj.mmd2(kj.Linear(), X, Y, weights_x=weights), expected, 1e-4)
+    close(kj.mmd2(kj.Energy(), X + 1e4, Y + 1e4), kj.mmd2(kj.Energy(), X, Y), 1e-3)
+    close(
+        kj.cka(kj.Linear(), kj.Linear(), X + 100, Y), kj.cka(kj.Linear(), kj.Linear(), X, Y), 1e-3
+    )

@@ -105,3 +105,27 @@ def test_the_hsic_null_holds_the_statistics_of_permuted_rows(n):
     orders = resampling.permutations(jax.random.split(KEY)[1], n, n, 3).T
     expected = [kj.hsic(k, k, X, Y[order]) for order in orders]
     close(kj.hsic_test(k, k, X, Y, 3, key=KEY).null, expected, 1e-3)
+
+
+def test_tiny_kernel_values_still_carry_signal():
+    A = normal(100, 20)
+    assert kj.hsic_test(kj.RBF(), kj.RBF(), A, A, 99, key=KEY).pvalue == 0.01
+    assert kj.mmd_test(kj.RBF(0.5), A, 0.5 * normal(100, 20, seed=1), 99, key=KEY).pvalue == 0.01
+    K = np.exp(-0.5 * ((A[:, None] - A) ** 2).sum(-1) / 0.5**2) - np.eye(100)
+    centred = K - (K.sum(0)[:, None] + K.sum(0)) / 98 + K.sum() / (99 * 98)
+    expected = (np.sum(centred**2) - np.sum(np.diag(centred) ** 2)) / (100 * 97)
+    close(kj.hsic(kj.RBF(0.5), kj.RBF(0.5), A, A), expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["mmd", "hsic"])
+def test_one_wild_value_does_not_blind_the_defaults(name):
+    X = normal(30, 2)
+    Y = normal(30, 2, seed=1) + ([2, 0] if name == "mmd" else [5, 0] * X)
+    X[0, 0] = 2.0**30
+    assert TESTS[name](X, Y, KEY).pvalue == 0.01
+
+
+def test_the_default_stein_test_ignores_units():
+    Z, units = normal(30, 2) + 0.3, np.array([1e4, 1])
+    scaled = kj.ksd_test(None, lambda x: -x / units**2, Z * units, 99, key=KEY)
+    assert scaled.pvalue == TESTS["ksd"](None, Z, KEY).pvalue

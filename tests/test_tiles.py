@@ -33,6 +33,14 @@ def test_matvec_gradients_are_the_dense_ones():
     jax.tree.map(close, jax.jit(tiled)(*arguments), jax.jit(dense)(*arguments))
 
 
+def test_many_tiles_each_way():
+    X, Y, v, k = normal(37, 2), normal(301, 2, seed=1), normal(301), kj.RBF(0.8)
+    dense = jax.value_and_grad(lambda X: jnp.sum(jnp.arange(37) * (k(X, Y) @ v)))(X)
+    with platform.tuned(dataclasses.replace(platform.tuning(), tile=16)):
+        tiled = jax.value_and_grad(lambda X: jnp.sum(jnp.arange(37) * k.matvec(X, Y, v)))(X)
+    jax.tree.map(close, tiled, dense)
+
+
 def test_v_must_match_y():
     with pytest.raises(ValueError, match=r"v has shape \(3,\) but Y has shape \(4, 1\)"):
         kj.RBF().matvec(np.ones(3), np.ones(4), np.ones(3))
@@ -67,7 +75,7 @@ class TestMemory:
 
     @pytest.mark.parametrize(("kernel", "d"), [(kj.Matern(), 3), (kj.RBF(), 64), (Gibbs(0.3), 10)])
     def test_matvec_and_its_gradient(self, kernel, d):
-        step = jax.value_and_grad(lambda k, X, v: jnp.sum(k.matvec(X, X, v) ** 2), (0, 2))
+        step = jax.value_and_grad(lambda k, X, v: jnp.sum(k.matvec(X, X, v) ** 2), (0, 1, 2))
         assert scratch_bytes(step, kernel, self.shape(200_000, d), self.shape(200_000)) < 200e6
 
     def test_variances_at_many_points(self):

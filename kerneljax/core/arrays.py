@@ -84,6 +84,11 @@ def weighted_variance(values: Array, weights: Array) -> Array:
     return weighted_mean((shifted - weighted_mean(shifted, weights)) ** 2, weights)
 
 
+def central_row(X: Array) -> Array:
+    """A cheap origin among the rows that an outlier cannot move: the median of five of them."""
+    return jax.lax.stop_gradient(jnp.sort(X[np.arange(5) * (len(X) - 1) // 4], axis=0)[2])
+
+
 def nan_unless(ok: ArrayLike, tree: PyTree) -> PyTree:
     """Turn values and their gradients to NaN unless `ok`. (`where` would leave a gradient of 0.)"""
     return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)

@@ -33,9 +33,11 @@ class MultiscaleRBF(SmoothStationary):
         check_count(self.n_scales, "n_scales")
 
     @classmethod
-    def from_data(cls, X: Any, Y: Any = None, *, n_scales: int = 5, **masks: Any) -> Self:
-        """Centred on `median_distance(X, Y, **masks)`."""
-        return cls(median_distance(X, Y, **masks), n_scales)
+    def from_data(
+        cls, X: Any, Y: Any = None, *, n_scales: int = 5, mask_x: Any = None, mask_y: Any = None
+    ) -> Self:
+        """Centred on the median distance of the pooled samples."""
+        return cls(median_distance(X, Y, mask=mask_x, mask_y=mask_y), n_scales)
 
     def profile(self, r2: Array) -> Array:
         terms: list[Array] = []

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, float_dtype
+from kerneljax.core.arrays import as_columns, central_row, float_dtype
+from kerneljax.core.fields import data
 from kerneljax.kernels.algebra import Scaled, Sum
 from kerneljax.kernels.base import Kernel, TileKernel, check_kernel_type
 from kerneljax.kernels.discrepancy import Energy
@@ -20,7 +21,8 @@ class Stein(TileKernel):
     """$(s(x) + \\nabla_x) \\cdot (s(y) + \\nabla_y) \\, k(x, y)$, where $s = \\nabla \\log p$.
 
     Its mean over $x \\sim p$ is zero for every $y$. `score` takes one point, and runs once for
-    each. The base kernel must be differentiable at zero distance.
+    each. The base kernel must be differentiable at zero distance. With `units`, one for each
+    feature, it is the Stein kernel of `x / units`. With one feature, a point has shape `(1,)`.
 
     >>> float(kj.Stein(kj.RBF(), score=lambda x: -x).pair(2.0, 2.0))
     5.0
@@ -28,6 +30,7 @@ class Stein(TileKernel):
 
     kernel: Kernel
     score: Callable[[Any], Any]
+    units: Array | None = data(None)
 
     def validate(self) -> None:
         check_kernel_type(self.kernel)
@@ -39,7 +42,7 @@ class Stein(TileKernel):
                 "zero distance. Use kj.InverseMultiquadric."
             )
 
-    def prepare(self, X: PyTree) -> Array:
+    def prepare(self, X: PyTree) -> PyTree:
         shape = as_vectors(X).shape
         scores = as_columns(jnp.asarray(jax.vmap(self.score)(X), float_dtype()))
         if scores.shape != shape:
@@ -47,13 +50,15 @@ class Stein(TileKernel):
                 f"score gave shape {scores.shape} for X of shape {X.shape}. It must be the "
                 "gradient of the log density, such as jax.grad(log_p)."
             )
-        return scores
+        if self.units is None:
+            return scores
+        return Points(as_vectors(X) / self.units, scores * self.units)
 
     def needs(self) -> tuple[Need, ...]:
-        return self.kernel.needs()
+        return self.kernel.needs() if self.units is None else ()
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return _stein(self.kernel, pairs)
+        return _stein(self.kernel, pairs if self.units is None else pairs.mapped())
 
 
 def _has_kink(kernel: Any) -> bool:
@@ -100,7 +105,7 @@ def _of_stationary(kernel: Stationary, pairs: Pairs) -> Array:
         return jax.jvp(kernel.profile, (r2,), (jnp.ones_like(r2),))
 
     (value, slope), (_, curvature) = jax.jvp(with_slope, (r2,), (jnp.ones_like(r2),))
-    centre = jax.lax.stop_gradient(y[0])
+    centre = central_row(y)
     x, y = (x - centre) / scale**2, (y - centre) / scale**2
     own = pairs.spread(jnp.sum(s * x, axis=1), jnp.sum(t * y, axis=1))
     drift = pairs.inner(jnp.hstack([x, s]), jnp.hstack([t, y])) - own[0] - own[1]

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, n_rows, take
@@ -88,4 +89,21 @@ def matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     def band(some_rows: PyTree) -> Array:
         return sum_rows(lambda block, v: dot(tile(some_rows, block), v), columns, v, width)
 
+    if n_rows(rows) > height and n_rows(columns) > 16 * side:
+        return _map_windows(band, rows, height)
     return map_rows(band, rows, height)
+
+
+def _map_windows(function: Callable[[PyTree], Array], rows: PyTree, most: int) -> Array:
+    """`map_rows` with no padded copy of the rows or their gradient: the last block overlaps.
+
+    Each block's gradient is added to that of all rows, so it suits costly blocks only.
+    """
+    n, size = n_rows(rows), even_size(n_rows(rows), most)
+    starts = np.minimum(np.arange(0, n, size), n - size)
+
+    def window(start: Array) -> Array:
+        return function(jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows))
+
+    blocks = jax.lax.map(recomputed(window), jnp.asarray(starts))
+    return jnp.concatenate([join(blocks[:-1], n), blocks[-1, len(starts) * size - n :]])

@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import safe_divide, safe_sqrt, weighted_mean, weighted_variance
+from kerneljax.core.arrays import dot, safe_divide, safe_sqrt, weighted_mean
 from kerneljax.core.inputs import Rows
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.algebra import Sum
+from kerneljax.kernels.base import check_kernel_type
 from kerneljax.kernels.distance import distance_quantiles
 from kerneljax.kernels.pairs import AllPairs, Points, as_vectors
 from kerneljax.kernels.stationary import RBF
+from kerneljax.linalg.sums import tile_sums
 from kerneljax.stats.resampling import subsets
-from kerneljax.stats.samples import Sample
+from kerneljax.stats.samples import Sample, off_diagonal
 
 _SAMPLE = 400
 
@@ -22,8 +24,14 @@ _SAMPLE = 400
 def as_family(kernels: Any, *inputs: Rows) -> Sum | None:
     """One kernel or a list of them as the parts of a `Sum`, which share their distances."""
     if kernels is None:
+        if not isinstance(inputs[0].values, jax.Array):
+            raise TypeError(
+                f"A kernel can only be chosen for an array. Pass one for {inputs[0].name}."
+            )
         return None
     parts = kernels if isinstance(kernels, list | tuple) else [kernels]
+    for part in parts or [kernels]:
+        check_kernel_type(part)
     return admit(Sum(*parts), *inputs)
 
 
@@ -39,11 +47,40 @@ def family_diagonals(family: Sum, points: Points, weights: Array) -> Array:
     return weighted_mean(jnp.stack(diagonals, axis=1), weights)
 
 
+def _magnitude(
+    shifted: tuple[Sum, Array], a: Points, u: Array, b: Points, v: Array, same: Any
+) -> Array:
+    tiles = zip(family_tiles(shifted[0], a, b, same), shifted[1], strict=True)
+    return jnp.stack([dot(u, dot(off_diagonal(jnp.abs(K - shift), same), v)) for K, shift in tiles])
+
+
+def family_magnitudes(family: Sum, shifts: Array, points: Points, kept: Array) -> Array:
+    """The mean of `|k - shift|` over distinct pairs, for each kernel: what a test adds up."""
+    shifted, side = jax.lax.stop_gradient(((family, shifts), (points, kept / kept.sum())))
+    return tile_sums(_magnitude, shifted, side)
+
+
+def _column_quantile(X: Array, counted: Array, fraction: float) -> Array:
+    ranks = (fraction * (counted.sum(axis=0) - 1)).astype(int)
+    return jnp.take_along_axis(jnp.sort(jnp.where(counted, X, jnp.inf), axis=0), ranks[None], 0)[0]
+
+
 def standardized(sample: Sample) -> tuple[Sample, Array]:
-    """Each feature at unit variance, so that units do not matter, and the deviations divided by."""
+    """Each feature at unit scale, so that units do not matter, and the deviations divided by.
+
+    They are taken about the median and clipped, or one wild value would silence its feature.
+    """
     X = as_vectors(sample.values)
-    deviations = jax.lax.stop_gradient(safe_sqrt(weighted_variance(X, sample.mass())))
-    return sample._replace(values=safe_divide(X - X[0], deviations)), deviations
+    kept, constant = (
+        jnp.broadcast_to(sample.mass()[:, None] != 0, X.shape),
+        jax.lax.stop_gradient(X),
+    )
+    centre = _column_quantile(constant, kept, 0.5)
+    sizes = jnp.abs(constant - centre)
+    limit = 3 * _column_quantile(sizes, kept & (sizes > 0), 0.8)
+    limit = jnp.where(jnp.isinf(limit), 1, limit)
+    deviations = limit * safe_sqrt(weighted_mean(jnp.minimum(sizes / limit, 1) ** 2, sample.mass()))
+    return sample._replace(values=safe_divide(X - centre, deviations)), deviations
 
 
 def lengthscales(sample: Sample, count: int, key: Array) -> Array:

@@ -24,6 +24,7 @@ from kerneljax.stats.samples import (
     judged,
     off_diagonal,
     paired,
+    recentred,
     row_sums,
     survives_rounding,
 )
@@ -153,7 +154,8 @@ def centring(sums: Array, weights: Array, unbiased: bool) -> Array:
     return (sums - total / (2 * (n - unbiased))) / (n - 2 * unbiased)
 
 
-def centred(kernel: Kernel, sample: Sample, estimator: str) -> Centred:
+def centred(kernel: Kernel, sample: Sample, estimator: str, recentre: bool = True) -> Centred:
+    sample = recentred(kernel, [sample])[0] if recentre and estimator != "uncentred" else sample
     points, weights = kernel.points(sample.values), sample.mass()
     if estimator == "uncentred":
         return Centred(kernel, points, 0 * weights, jnp.asarray(False), jnp.asarray(True))

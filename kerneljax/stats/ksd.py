@@ -19,7 +19,7 @@ from kerneljax.linalg.special import not_below_zero
 from kerneljax.linalg.sums import tile_sums
 from kerneljax.stats.bandwidths import (
     as_family,
-    family_diagonals,
+    family_magnitudes,
     lengthscales,
     standardized,
 )
@@ -89,20 +89,21 @@ def ksd_test(
     rows, draws = as_rows(X, mask=mask), check_count(bootstraps, "bootstraps")
     require_rows([rows], 2)
     sample = Sample(rows.values, as_weights(None, "mask", rows))
+    units = None
     if kernel is None:
         check_cast_against(rows)
-        kernel = _default_kernels(sample, key)
+        kernel, units = _default_kernels(sample, key)
     kernels: Any = kernel if isinstance(kernel, list | tuple) else [kernel]
-    family = as_family([Stein(base, score) for base in kernels], rows)
+    family = as_family([Stein(base, score, units) for base in kernels], rows)
     result = _ksd_test(family, sample, key, flip_probability, draws)
     return result.info.deliver(result)
 
 
 @jax.jit
-def _default_kernels(sample: Sample, key: Array) -> list[Kernel]:
+def _default_kernels(sample: Sample, key: Array) -> tuple[list[Kernel], Array]:
     sample, deviations = standardized(sample)
     scales = lengthscales(sample, 4, jax.random.split(key)[0])
-    return [InverseMultiquadric(s * jnp.where(deviations > 0, deviations, 1)) for s in scales]
+    return list(map(InverseMultiquadric, scales)), jnp.where(deviations > 0, deviations, 1)
 
 
 @jax.jit(static_argnames="draws")
@@ -113,5 +114,5 @@ def _ksd_test(family: Sum, sample: Sample, key: Array, flip: Array, draws: int) 
     signs = jnp.column_stack([kept, kept[:, None] * (1 - 2 * (jnp.cumsum(flips, axis=0) % 2))])
     sums = tile_sums(quadratic_forms, family, (points, signs))
     statistics, info = judged(sums / (n * (n - 1)), n > 1)
-    own = family_diagonals(family, points, kept)
-    return conclude(statistics, rounding_error(own, own, n), info)[0]
+    magnitudes = family_magnitudes(family, jnp.zeros(len(sums)), points, kept)
+    return conclude(statistics, rounding_error(0, magnitudes, n), info)[0]

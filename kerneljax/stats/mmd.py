@@ -20,10 +20,12 @@ from kerneljax.linalg.tiles import sum_rows
 from kerneljax.stats.samples import (
     Sample,
     check_estimator,
+    distinct_share,
     distinct_sum,
     is_one_point,
     judged,
     mean_within,
+    recentred,
     survives_rounding,
     two_samples,
     typical_value,
@@ -65,6 +67,7 @@ def mmd2(
 
 @jax.jit(static_argnames="estimator")
 def _mmd2(kernel: Kernel, x: Sample, y: Sample, estimator: str) -> tuple[Array, Info]:
+    x, y = recentred(kernel, [x, y])
     if estimator == "linear":
         shift, (within, between, own) = 0, _linear_means(kernel, x, y)
     else:
@@ -134,18 +137,15 @@ class _Features(Module):
 
 @jax.jit(static_argnames="unbiased")
 def _feature_mmd2(phi: _Features, x: Sample, y: Sample, unbiased: bool) -> tuple[Array, Info]:
-    # The result does not depend on the origin, and one among the features spares float32.
-    origin = jax.lax.stop_gradient(phi(take(x.values, slice(1))))
+    def moments(sample: Sample) -> tuple[Array, Any]:
+        """The mean, and the variance of that mean."""
+        data = sample.values, sample.shares(), tuning().tile
+        mean = sum_rows(lambda rows, shares: dot(shares, phi(rows)), *data)
+        if not unbiased:
+            return mean, 0
+        squares = sum_rows(lambda rows, s: jnp.sum((s[:, None] * (phi(rows) - mean)) ** 2), *data)
+        return mean, squares / distinct_share(sample.shares())
 
-    def moments(rows: PyTree, shares: Array) -> tuple[Array, Array]:
-        F = phi(rows) - origin
-        return dot(shares, F), jnp.sum(shares**2 * jnp.sum(F * F, axis=1))
-
-    means, bias = [], 0
-    for sample in (x, y):
-        mean, own = sum_rows(moments, sample.values, sample.shares(), tuning().tile)
-        repeated = jnp.sum(sample.shares() ** 2)
-        bias += (own - repeated * jnp.sum(mean**2)) / (1 - repeated) if unbiased else 0
-        means.append(mean)
-    value = jnp.sum((means[0] - means[1]) ** 2) - bias
+    (mean_x, bias_x), (mean_y, bias_y) = moments(x), moments(y)
+    value = jnp.sum((mean_x - mean_y) ** 2) - bias_x - bias_y
     return judged(value, jnp.minimum(x.count(), y.count()) > unbiased)

@@ -18,6 +18,7 @@ from kerneljax.stats.bandwidths import (
     as_family,
     default_family,
     family_diagonals,
+    family_magnitudes,
     family_tiles,
 )
 from kerneljax.stats.hsic import centred
@@ -28,6 +29,7 @@ from kerneljax.stats.samples import (
     off_diagonal,
     paired,
     pooled,
+    recentred,
     survives_rounding,
     two_samples,
 )
@@ -91,7 +93,7 @@ def _split_sums(
 
 @jax.jit(static_argnames="draws")
 def _mmd_test(family: Sum | None, x: Sample, y: Sample, key: Array, draws: int) -> TestResult:
-    keys, sample, deviations = jax.random.split(key), pooled([x, y]), None
+    keys, sample, deviations = jax.random.split(key), pooled(recentred(family, [x, y])), None
     if family is None:
         family, sample, deviations = default_family(sample, len(_SHARES), keys[0])
     points, kept, n, m = family.points(sample.values), sample.mass(), x.total(), y.total()
@@ -120,7 +122,9 @@ def _mmd_test(family: Sum | None, x: Sample, y: Sample, key: Array, draws: int) 
     means = total[:, 0] / (N * (N - 1)) + shifts
     is_resolved = survives_rounding(own, means, N).any() | is_constant
     statistics, info = judged(statistics * ~is_constant, jnp.minimum(n, m) > 1, is_resolved)
-    tolerances = rounding_error(own, own - means, jnp.minimum(n, m))
+    tolerances = rounding_error(
+        shifts, family_magnitudes(family, shifts, points, kept), jnp.minimum(n, m)
+    )
     result, best = conclude(
         statistics, tolerances, info, None if deviations is None else jnp.array(_SHARES)
     )
@@ -191,29 +195,32 @@ def _less_means(family: Sum, means: Array, a: Points, b: Points, same: Any) -> A
 
 @jax.jit(static_argnames="draws")
 def _hsic_test(families: list[Any], samples: list[Sample], key: Array, draws: int) -> TestResult:
-    keys, sides, own, offsets, is_resolved = jax.random.split(key), [], [], [], True
+    keys, sides, offsets, is_resolved = jax.random.split(key), [], [], True
     kept, n = samples[0].compacted().mass(), samples[0].total()
-    for family, sample in zip(families, (s.compacted() for s in samples), strict=True):
+    for family, sample, own_key in zip(families, samples, jax.random.split(keys[0]), strict=True):
+        sample = recentred(family, [sample.compacted()])[0]
         if family is None:
-            family, sample, _ = default_family(sample, 4, keys[0])
-        matrices = [centred(kernel, sample, "unbiased") for kernel in family.parts]
+            family, sample, _ = default_family(sample, 4, own_key)
+        matrices = [centred(kernel, sample, "unbiased", recentre=False) for kernel in family.parts]
         sides.append((family, family.points(sample.values)))
-        own.append(family_diagonals(family, sides[-1][1], kept))
         offsets.append(jnp.stack([matrix.offsets for matrix in matrices], axis=1))
         is_resolved &= jnp.stack([matrix.is_resolved for matrix in matrices]).any()
 
     shuffles = resampling.permutations(keys[1], len(kept), samples[0].count(), draws)
     orders = jnp.column_stack([jnp.arange(len(kept), dtype=shuffles.dtype), shuffles])
     (family_x, x), (family_y, y) = sides
-    means = 2 * dot(kept, offsets[1]) / n
+    means_x, means = (2 * dot(kept, side) / n for side in offsets)
     stored = list(_less_means(family_y, means, y, y, True)) if len(kept) <= _STORED_ROWS else None
     shared = family_x, family_y, y, means, stored
     sums = tile_sums(_permuted_products, shared, ((x, offsets[0]), (kept, orders)))
     is_constant = is_one_point(samples[0].values) | is_one_point(samples[1].values)
     statistics, info = judged(sums / (n * (n - 3)) * ~is_constant, n >= 4, is_resolved)
     # The error in one kernel's values is weighted by the spread of the other's.
-    spreads = [jnp.abs(o - 2 * dot(kept, a) / n) for o, a in zip(own, offsets, strict=True)]
-    scale = (jnp.outer(own[0], spreads[1]) + jnp.outer(spreads[0], own[1])).ravel()
-    return conclude(
-        statistics, rounding_error(scale, jnp.outer(spreads[0], spreads[1]).ravel(), n), info
-    )[0]
+    size_x, size_y = (
+        family_magnitudes(family_x, means_x, x, kept),
+        family_magnitudes(family_y, means, y, kept),
+    )
+    shift = jnp.outer(jnp.abs(means_x), size_y) + jnp.outer(size_x, jnp.abs(means))
+    return conclude(statistics, rounding_error(shift, jnp.outer(size_x, size_y), n).ravel(), info)[
+        0
+    ]

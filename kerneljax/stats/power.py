@@ -18,6 +18,7 @@ from kerneljax.stats.samples import (
     is_one_point,
     judged,
     off_diagonal,
+    recentred,
     row_sums,
     survives_rounding,
     two_samples,
@@ -86,6 +87,7 @@ def _centred_squares(kernel: Kernel, a: Points, u: Any, b: Points, v: Any, same:
 @jax.jit
 def _moments(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Info]:
     """The unbiased MMD, its variance, and the size of the smaller sample."""
+    x, y = recentred(kernel, [x, y])
     a, b = kernel.points(x.values), kernel.points(y.values)
     u, v, n, m = x.mass(), y.mass(), x.total(), y.total()
     # Each point's mean similarity to the others of its own sample, and to the other sample.

@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, n_rows, take
+from kerneljax.core.arrays import central_row, dot, epsilon, float_dtype, n_rows, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows, as_weights, check_same_features, shape_of
+from kerneljax.kernels.algebra import Scaled, Sum
 from kerneljax.kernels.base import Kernel
-from kerneljax.kernels.pairs import Points
+from kerneljax.kernels.discrepancy import Energy
+from kerneljax.kernels.dot_product import Linear
+from kerneljax.kernels.pairs import Points, as_vectors
 from kerneljax.linalg import tiles
 from kerneljax.linalg.sums import tile_sum
 
@@ -110,6 +113,30 @@ def distinct_sum(
     return dot(u, dot(off_diagonal(kernel.tile(a, b, same) - shift, same), v))
 
 
+def distinct_share(shares: Array) -> Array:
+    """`1 - sum(shares^2)`, accurate even if one share is nearly everything."""
+    is_major = shares > 0.75
+    return jnp.sum(shares * jnp.where(is_major, jnp.sum(shares * ~is_major), 1 - shares))
+
+
+def recentred(kernel: Kernel | None, samples: Sequence[Sample]) -> list[Sample]:
+    """Moved to the origin, where rounding is least, if this kernel's statistics ignore a shift."""
+
+    def ignores_shifts(kernel: Any) -> bool:
+        if isinstance(kernel, Sum):
+            return all(map(ignores_shifts, kernel.parts))
+        return (
+            ignores_shifts(kernel.kernel)
+            if isinstance(kernel, Scaled)
+            else type(kernel) in (Linear, Energy)
+        )
+
+    if not ignores_shifts(kernel):
+        return list(samples)
+    origin = central_row(as_vectors(samples[0].values))
+    return [sample._replace(values=as_vectors(sample.values) - origin) for sample in samples]
+
+
 def mean_within(
     kernel: Kernel, shift: Any, points: Points, shares: Array, unbiased: bool
 ) -> tuple[Array, Array]:
@@ -118,14 +145,21 @@ def mean_within(
     diagonal = kernel.diagonal(points)
     own = jnp.sum(shares * diagonal)
     if unbiased:
-        return distinct / jnp.sum(shares * (1 - shares)), own
+        return distinct / distinct_share(shares), own
     return distinct + jnp.sum(shares**2 * (diagonal - shift)), own
 
 
 def row_sums(kernel: Kernel, points: Points, weights: Array, distinct: bool) -> Array:
     """`K @ weights`, without each point's own term if `distinct`."""
-    sums = tiles.matvec(kernel.tile, points, points, weights)
-    return sums - weights * kernel.diagonal(points) if distinct else sums
+    if not distinct:
+        return tiles.matvec(kernel.tile, points, points, weights)
+
+    # Subtracting the diagonal afterwards would leave its rounding, which can exceed all the rest.
+    def tile(a: tuple[Points, Array], b: tuple[Points, Array]) -> Array:
+        return jnp.where(a[1][:, None] == b[1], 0, kernel.tile(a[0], b[0]))
+
+    numbered = points, jnp.arange(len(weights))
+    return tiles.matvec(tile, numbered, numbered, weights)
 
 
 def is_one_point(*values: PyTree) -> Array:

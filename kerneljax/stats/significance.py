@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from kerneljax.core.arrays import epsilon, safe_divide
@@ -18,7 +19,8 @@ class TestResult(Module):
 
     Attributes:
         statistic: with one kernel, the unbiased estimate. With several, a weighted mean over the
-            kernels of one over each kernel's own p-value.
+            kernels of one over each kernel's own p-value,
+            extrapolated where it is the least possible.
         pvalue: `(1 + b) / (1 + B)`, where b of the B resampled statistics are at least as large.
         null: those B statistics.
         info: `ok` unless the statistic could not be computed; then all of these are NaN.
@@ -34,19 +36,25 @@ class TestResult(Module):
     kernel: Any = data(None)
 
 
-def rounding_error(own: Array, spread: Array, n: Array) -> Array:
-    """A bound on the rounding of a statistic: in a kernel's values, and in summing their spread."""
-    return 8 * epsilon() * (own / n + jnp.abs(spread))
+def rounding_error(shift: Any, magnitude: Array, n: Array) -> Array:
+    """A bound on the rounding of a mean of kernel values that are about `shift +- magnitude`."""
+    return 16 * epsilon() * (jnp.abs(shift) / n + magnitude)
+
+
+def _share(count: Array, total: int, dtype: Any) -> Array:
+    # Looked up, since XLA would multiply by 1 / total and make 10 / 1000 exceed 0.01.
+    return jnp.asarray(np.arange(total + 1) / total, dtype)[count]
 
 
 def _pvalues(statistics: Array, tolerance: Array) -> Array:
     """For each statistic, the share of all that are as large. Within rounding counts as equal."""
     least = statistics - tolerance - 32 * epsilon() * jnp.abs(statistics)
-    return (len(statistics) - jnp.searchsorted(jnp.sort(statistics), least)) / len(statistics)
+    count = len(statistics) - jnp.searchsorted(jnp.sort(statistics), least)
+    return _share(count, len(statistics), statistics.dtype)
 
 
 def _surprises(statistics: Array, pvalues: Array, tolerance: Array) -> Array:
-    """One over each p-value. For the largest, which ranks cannot measure, by an exponential tail."""
+    """One over each p-value. For the largest, which ranks cannot measure, by extrapolation."""
     ordered, n = jnp.sort(statistics), len(statistics)
     if n < 20:
         return 1 / pvalues
@@ -64,13 +72,13 @@ def conclude(
     `statistics` is `(kernels, 1 + B)`, with the observed ones first. Combining the kernels treats
     all columns alike, so the combined statistic has a permutation p-value of exact level too.
     """
-    pvalues = jax.vmap(_pvalues)(statistics, tolerances).astype(statistics.dtype)
+    pvalues = jax.vmap(_pvalues)(statistics, tolerances)
     if len(statistics) == 1:
         combined, pvalue = statistics[0], pvalues[0, 0]
     else:
         surprises = jax.vmap(_surprises)(statistics, pvalues, tolerances)
         combined = jnp.average(surprises, axis=0, weights=weights)
-        pvalue = jnp.mean(combined >= combined[0] * (1 - 32 * epsilon()), dtype=combined.dtype)
+        pvalue = _pvalues(combined, jnp.zeros(()))[0]
     null = statistics[:, 1:]
     excess = (statistics[:, 0] - null.mean(axis=1)) / (null.std(axis=1) + tolerances)
     best = jnp.lexsort((-excess, pvalues[:, 0]))[0]
