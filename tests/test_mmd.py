@@ -95,7 +95,7 @@ def test_identical_samples_have_no_gradient(kernel):
 @pytest.mark.parametrize("estimator", ["biased", "unbiased"])
 def test_the_feature_form_is_the_mmd_of_their_kernel(estimator):
     X, Y = normal(1100, 3), normal(30, 3, seed=1)
-    weights = np.linspace(0, 1, 1100) if estimator == "biased" else np.arange(1100) % 3 > 0
+    weights = np.linspace(0, 1, 1100)
 
     def both(scale):
         phi = lambda Z: 5 + jnp.sin(scale * Z)
@@ -142,10 +142,9 @@ def test_a_nearly_constant_kernel_that_is_accepted_is_right():
 @pytest.mark.float32
 def test_concentrated_weights_and_distant_origins():
     X, Y, weights = normal(50, 2), normal(50, 2, seed=1) + 1, np.r_[1, np.full(49, 1e-9)]
-    K = X @ X.T
-    expected = (
-        K[0, 1:].mean() + (np.sum(Y @ Y.T) - np.sum(Y * Y)) / (50 * 49) - 2 * X[0] @ Y.mean(0)
-    )
+    # The squared distance between the means, less the variance of each.
+    variances = np.sum((X[1:] - X[0]) ** 2, axis=1).mean() / 2 + Y.var(0, ddof=1).sum() / 50
+    expected = np.sum((X[0] - Y.mean(0)) ** 2) - variances
     close(kj.mmd2(kj.Linear(), X, Y, weights_x=weights), expected, 1e-4)
     close(kj.mmd2(kj.Energy(), X + 1e4, Y + 1e4), kj.mmd2(kj.Energy(), X, Y), 1e-3)
     close(

@@ -75,8 +75,9 @@ class TestMemory:
 
     @pytest.mark.parametrize(("kernel", "d"), [(kj.Matern(), 3), (kj.RBF(), 64), (Gibbs(0.3), 10)])
     def test_matvec_and_its_gradient(self, kernel, d):
-        step = jax.value_and_grad(lambda k, X, v: jnp.sum(k.matvec(X, X, v) ** 2), (0, 1, 2))
-        assert scratch_bytes(step, kernel, self.shape(200_000, d), self.shape(200_000)) < 200e6
+        step = jax.value_and_grad(lambda k, *data: jnp.sum(k.matvec(*data) ** 2), (0, 1, 2, 3))
+        X, v = self.shape(200_003, d), self.shape(200_003)
+        assert scratch_bytes(step, kernel, X, X, v) < 200e6
 
     def test_variances_at_many_points(self):
         post = kj.GP(kj.RBF()).condition(normal(500, 2), normal(500))

@@ -20,7 +20,7 @@ from kerneljax.linalg.tiles import sum_rows
 from kerneljax.stats.samples import (
     Sample,
     check_estimator,
-    distinct_share,
+    distinct_shares,
     distinct_sum,
     is_one_point,
     judged,
@@ -143,8 +143,8 @@ def _feature_mmd2(phi: _Features, x: Sample, y: Sample, unbiased: bool) -> tuple
         mean = sum_rows(lambda rows, shares: dot(shares, phi(rows)), *data)
         if not unbiased:
             return mean, 0
-        squares = sum_rows(lambda rows, s: jnp.sum((s[:, None] * (phi(rows) - mean)) ** 2), *data)
-        return mean, squares / distinct_share(sample.shares())
+        squares = sum_rows(lambda rows, s: jnp.sum(s[:, None] * (phi(rows) - mean) ** 2), *data)
+        return mean, squares * jnp.sum(data[1] ** 2) / distinct_shares(data[1]).sum()
 
     (mean_x, bias_x), (mean_y, bias_y) = moments(x), moments(y)
     value = jnp.sum((mean_x - mean_y) ** 2) - bias_x - bias_y

@@ -113,10 +113,10 @@ def distinct_sum(
     return dot(u, dot(off_diagonal(kernel.tile(a, b, same) - shift, same), v))
 
 
-def distinct_share(shares: Array) -> Array:
-    """`1 - sum(shares^2)`, accurate even if one share is nearly everything."""
+def distinct_shares(shares: Array) -> Array:
+    """Each point's share of the distinct pairs, `s (1 - s)`, accurate even if one `s` is near 1."""
     is_major = shares > 0.75
-    return jnp.sum(shares * jnp.where(is_major, jnp.sum(shares * ~is_major), 1 - shares))
+    return shares * jnp.where(is_major, jnp.sum(shares * ~is_major), 1 - shares)
 
 
 def recentred(kernel: Kernel | None, samples: Sequence[Sample]) -> list[Sample]:
@@ -145,7 +145,11 @@ def mean_within(
     diagonal = kernel.diagonal(points)
     own = jnp.sum(shares * diagonal)
     if unbiased:
-        return distinct / distinct_share(shares), own
+        # The last term keeps the MMD blind to a shift of the features. It is zero if the weights
+        # are equal or the kernel is stationary.
+        paired_shares, squares = distinct_shares(shares), shares**2
+        excess = squares - squares.sum() * paired_shares / paired_shares.sum()
+        return distinct / paired_shares.sum() + jnp.sum(excess * (diagonal - diagonal[0])), own
     return distinct + jnp.sum(shares**2 * (diagonal - shift)), own
 
 
