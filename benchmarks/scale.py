@@ -1,9 +1,10 @@
 """The scalable methods beside their peers. Name cases to run only those; `ours` skips the peers."""
 
-import resource
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -135,7 +136,9 @@ def features_here():
     for n in (250_000, 2_000_000):
         compiled = fit.lower(X[:n], y[:n]).compile()
         times[n], f = once(lambda run=compiled, n=n: run(X[:n], y[:n]))
-    beyond = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - X.nbytes - y.nbytes
+    # The peak that getrusage gives would include the parent process's.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    beyond = int(peak) * 1024 - X.nbytes - y.nbytes
     note = (
         f"whole process {beyond / 1e6:.0f} MB beyond the data; an eighth of the rows takes "
         f"{duration(times[250_000])}; RMSE {rmse(f(X[:9999]), y[:9999]):.3f} at noise 0.3"
