@@ -59,6 +59,12 @@ def test_svr_scales_with_its_targets():
     close(fit(1e-5), fit(1.0), 3e-3)
 
 
+def test_targets_inside_the_tube_give_its_middle():
+    fit = lambda y: kj.SVR(rbf(), 2.5, 0.2).fit(X, y, sample_weight=ONES)(NEW)
+    close(fit(3 * ONES), np.full(9, 3))
+    close(fit(3 + 0.1 * LABELS), np.full(9, 3.05))
+
+
 def test_one_class_matches_libsvm():
     f = kj.OneClassSVM(rbf(), 0.27, tight()).fit(X, sample_weight=WEIGHTS)
     peer = libsvm(svm.OneClassSVM, nu=0.27).fit(X, sample_weight=WEIGHTS)

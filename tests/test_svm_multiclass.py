@@ -137,6 +137,12 @@ def test_the_primal_matches_libsvm(dtype):
     close(f.weights, peer.coef_[0], error)
 
 
+@pytest.mark.float32
+def test_the_primal_refuses_what_the_cast_ruins():
+    with pytest.raises(kj.NumericalError, match="x64"):
+        kj.LinearSVC().fit(1.7e9 + np.arange(360.0), np.arange(360) > 100)
+
+
 def test_the_primal_on_features_with_many_classes():
     model = kj.LinearSVC(lambda X: jnp.c_[X, X**2], 2.5, kj.Newton(1e-7))
     peer = svm.SVC(kernel="linear", C=2.5, tol=1e-9).fit(np.c_[X, X**2], SIX)

@@ -26,7 +26,7 @@ from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import tiles
 from kerneljax.linalg.jitter import jittered_root
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.qp.problem import Dual, is_free, slopes
+from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 
 
@@ -57,9 +57,9 @@ def with_derivatives(dual: Dual, w: Array, residual: Array) -> tuple[Array, Arra
     )
     has_free = free.any(-1, keepdims=True)
     anchors = jnp.where(has_free, free, top | bottom)
-    rising = free | top
-    bias = _mean(jnp.where(rising, up, down), anchors)
-    signs = jnp.where(w == 0, jnp.where(rising, 1, -1), jnp.sign(w))
+    middle = midpoint(up.max(-1, keepdims=True), down.min(-1, keepdims=True))
+    bias = jnp.where(has_free, _mean(up, free), middle)
+    signs = jnp.where(w == 0, 1 * top - bottom, jnp.sign(w))
 
     # A box of no width, as for a sample weight of zero, opens towards the side that is violated.
     pull, tube = residual - bias, 0 if fixed.epsilon is None else fixed.epsilon

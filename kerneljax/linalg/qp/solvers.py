@@ -55,7 +55,7 @@ class DualSolver(Limits):
         if start is not None or dual.total is not None:
             start = feasible(fixed, jnp.zeros_like(fixed.targets) if start is None else start)
         is_large = n > 6 * side
-        size = self.working_set or _working_set_size(n, side, is_large)
+        size = self.working_set or max(8, side // 2 if is_large or 2 * n <= side else side // 4)
         max_steps = jnp.asarray(self.max_steps or 3000 + 100 * n // size)
         # Small targets would meet an absolute tolerance before the first step.
         tol *= jnp.minimum(fixed.unit, 1)
@@ -64,12 +64,6 @@ class DualSolver(Limits):
         plan = Plan(self.improve, tol, max_steps, size, tile, shrinks=is_large)
         w, residual, info = decompose(fixed, plan, start)
         return *with_derivatives(dual, w, residual), info
-
-
-def _working_set_size(n: int, side: int, is_large: bool) -> int:
-    """A set's own solve costs its size squared, which has to pay for itself in sweeps of n rows."""
-    is_small = side // 4 < n <= 1.5 * side
-    return max(8, side // (2 if is_large else 8 if is_small else 4))
 
 
 class ProjectedGradient(DualSolver):
@@ -82,7 +76,7 @@ class ProjectedGradient(DualSolver):
         tol: the KKT gap at which to stop, as in LIBSVM. For regression targets of a spread under
             1 it is relative to that spread. It is raised to what the dtype can resolve.
         max_steps: the most working sets; by default `3000 + 100 n / q`.
-        working_set: q; by default 128 to 512 on a CPU, growing with n.
+        working_set: q; by default 256 or 512 on a CPU, depending on n.
         on_failure: `"keep"` returns the last iterate instead of raising.
 
     >>> solver = kj.ProjectedGradient(tol=1e-5)

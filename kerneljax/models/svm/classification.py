@@ -12,7 +12,7 @@ from kerneljax.core.fields import Parameter
 from kerneljax.core.inputs import Rows
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
-from kerneljax.linalg.platform import device_bytes
+from kerneljax.linalg.platform import device_bytes, tuning
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.labels import Labels
@@ -84,6 +84,11 @@ def _fit(
     n, points = len(labels.index), kernel.points(X)
     weights = machine.or_ones(weights, n)
     costs, hard = machine.limits(C, weights), jnp.isinf(C)
+
+    is_small = scheme.method == "ovo" and labels.largest < min(n, 1.5 * tuning().tile)
+    if is_small and solver.working_set is None:
+        # A pair of classes has few support vectors, so that a large set would be mostly idle.
+        solver = solver.replace(working_set=max(8, tuning().tile // 8))
 
     def binary(j: Any, rows: Array | None, signs: Array) -> tuple[Array, Array, Info]:
         own = points, costs, None if start is None else as_columns(start)[:, j]

@@ -18,7 +18,7 @@ from kerneljax.core.arrays import (
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Parameter, data, positive, static
 from kerneljax.core.functions import Captured, Closure, capture
-from kerneljax.core.inputs import Rows, as_rows, as_weights, check_same_features
+from kerneljax.core.inputs import Rows, as_rows, as_weights, check_cast_against, check_same_features
 from kerneljax.core.module import Module
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.linalg.platform import tuning
@@ -110,7 +110,11 @@ class LinearSVC(MarginClassifier):
         self, rows: Rows, labels: Labels, weights: Array | None, scheme: Scheme, start: Any
     ) -> LinearFunction:
         use = lambda features: _features(features, take(rows.values, slice(1)))  # noqa: E731
-        features = capture(self.features, use)
+        if hasattr(self.features, "admitted"):  # a feature map knows what its kernel can see
+            features = self.features.admitted(rows)
+        else:
+            check_cast_against(rows)
+            features = capture(self.features, use)
         if start is not None:
             if not isinstance(getattr(start, "function", None), LinearFunction):
                 raise TypeError(f"start must be an earlier fit of a LinearSVC, not {start!r}.")
