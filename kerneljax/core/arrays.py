@@ -84,6 +84,23 @@ def weighted_variance(values: Array, weights: Array) -> Array:
     return weighted_mean((shifted - weighted_mean(shifted, weights)) ** 2, weights)
 
 
+def robust_moments(X: Array, weights: Array) -> tuple[Array, Array]:
+    """Each column's median, and its deviation with outliers clipped, over rows that have weight."""
+    X, weights = jax.lax.stop_gradient((X, weights))
+    kept = jnp.broadcast_to(by_row(weights != 0, X), X.shape)
+
+    def quantile(values: Array, counted: Array, fraction: float) -> Array:
+        ranks = (fraction * (counted.sum(axis=0) - 1)).astype(int)
+        ordered = jnp.sort(jnp.where(counted, values, jnp.inf), axis=0)
+        return jnp.take_along_axis(ordered, ranks[None], 0)[0]
+
+    centre = quantile(X, kept, 0.5)
+    sizes = jnp.abs(X - centre)
+    limit = 3 * quantile(sizes, kept & (sizes > 0), 0.8)
+    limit = jnp.where(jnp.isinf(limit), 1, limit)
+    return centre, limit * safe_sqrt(weighted_mean(jnp.minimum(sizes / limit, 1) ** 2, weights))
+
+
 def central_row(X: Array) -> Array:
     """A cheap origin among the rows that an outlier cannot move: the median of five of them."""
     return jax.lax.stop_gradient(jnp.sort(X[np.arange(5) * (len(X) - 1) // 4], axis=0)[2])

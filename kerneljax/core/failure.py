@@ -59,7 +59,7 @@ _MESSAGES = {
     ),
     Status.TOO_FEW_ROWS: "The mask or the weights leave too few rows.",
     Status.OUT_OF_STEPS: "Not converged after {steps} steps. Raise max_steps, or scale the inputs.",
-    Status.INSEPARABLE: "No hard margin separates the classes. Pass a finite C.",
+    Status.INSEPARABLE: "No hard margin was found between the classes. Pass a finite C.",
     Status.SINGLE_CLASS: "The rows that count hold one class only; a classifier needs two.",
     Status.INDEFINITE_KERNEL: (
         "The kernel is not positive semi-definite on these points, so the problem is not convex. "

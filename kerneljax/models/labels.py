@@ -40,7 +40,7 @@ def as_classes(classes: Any) -> tuple[Any, ...] | None:
         return None
     if is_traced(classes) or isinstance(classes, str | numbers.Number):
         raise TypeError(f"classes must be a concrete list of the labels, not {classes!r}.")
-    given = _as_array(list(classes)).tolist()
+    given = _as_list(_as_array(list(classes)))
     if len(set(given)) != len(given) or len(given) < 2:
         raise ValueError(f"classes must hold two or more distinct labels, but is {given}.")
     return _sorted(given)
@@ -141,15 +141,20 @@ def _as_array(y: Any) -> np.ndarray:
         is_plain = all(issubclass(kind, numbers.Number | np.bool_ | jax.Array) for kind in kinds)
         if not is_plain and (len(kinds) > 1 or any(issubclass(kind, tuple) for kind in kinds)):
             return np.fromiter(y, object, len(y))
+        if kinds == {int} and min(y) >= 0 and 2**63 <= max(y) < 2**64:  # NumPy would take floats
+            return np.array(y, np.uint64)
     return np.asarray(y)
+
+
+def _as_list(values: np.ndarray) -> list[Any]:
+    # tolist would turn nanoseconds into integers.
+    return list(values) if values.dtype.kind in "Mm" else values.tolist()
 
 
 def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     if values.dtype != object:
         distinct, inverse = np.unique(values, return_inverse=True)
-        if distinct.dtype.kind in "Mm":  # nanoseconds would become integers
-            distinct = distinct.astype(f"{distinct.dtype.kind}8[us]")
-        return distinct.tolist(), inverse
+        return _as_list(distinct), inverse
     seen: dict[Any, int] = {}
     inverse = np.array([seen.setdefault(label, len(seen)) for label in values], int)
     return list(seen), inverse

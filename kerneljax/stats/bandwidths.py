@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, safe_divide, safe_sqrt, weighted_mean
+from kerneljax.core.arrays import dot, robust_moments, safe_divide, weighted_mean
 from kerneljax.core.inputs import Rows
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.algebra import Sum
@@ -60,26 +60,13 @@ def family_magnitudes(family: Sum, shifts: Array, points: Points, kept: Array) -
     return tile_sums(_magnitude, shifted, side)
 
 
-def _column_quantile(X: Array, counted: Array, fraction: float) -> Array:
-    ranks = (fraction * (counted.sum(axis=0) - 1)).astype(int)
-    return jnp.take_along_axis(jnp.sort(jnp.where(counted, X, jnp.inf), axis=0), ranks[None], 0)[0]
-
-
 def standardized(sample: Sample) -> tuple[Sample, Array]:
     """Each feature at unit scale, so that units do not matter, and the deviations divided by.
 
     They are taken about the median and clipped, or one wild value would silence its feature.
     """
     X = as_vectors(sample.values)
-    kept, constant = (
-        jnp.broadcast_to(sample.mass()[:, None] != 0, X.shape),
-        jax.lax.stop_gradient(X),
-    )
-    centre = _column_quantile(constant, kept, 0.5)
-    sizes = jnp.abs(constant - centre)
-    limit = 3 * _column_quantile(sizes, kept & (sizes > 0), 0.8)
-    limit = jnp.where(jnp.isinf(limit), 1, limit)
-    deviations = limit * safe_sqrt(weighted_mean(jnp.minimum(sizes / limit, 1) ** 2, sample.mass()))
+    centre, deviations = robust_moments(X, sample.mass())
     return sample._replace(values=safe_divide(X - centre, deviations)), deviations
 
 

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import by_row, safe_divide, safe_sqrt, weighted_mean, weighted_variance
+from kerneljax.core.arrays import (
+    by_row,
+    epsilon,
+    safe_divide,
+    safe_sqrt,
+    weighted_mean,
+    weighted_variance,
+)
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, interval
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -22,8 +29,10 @@ class Region(machine.SupportVectors):
     """A function that is positive inside the region that holds most of the data."""
 
     def predict(self, X: Any) -> Array:
-        """1 inside, and -1 outside."""
-        values = self(X)
+        """1 inside or on the boundary, to the accuracy of the fit, and -1 outside."""
+        # Free support vectors lie on the boundary; the solver's residue must not decide for them.
+        slack = 0 if self.info is None else self.info.residual
+        values = self(X) + slack + 16 * epsilon() * jnp.abs(self.bias)
         return jnp.where(values == 0, 1, jnp.sign(values))
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import safe_sqrt, weighted_mean, weighted_variance
+from kerneljax.core.arrays import robust_moments
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -77,15 +77,16 @@ class _RegressionSpace(machine.CostSpace):
         self.y = as_values(y, "y", self.rows)
 
     def unit(self) -> Array:
-        return _spread(self.y, self.weights).min()
+        return _centre_and_spread(self.y, self.weights)[1].min()
 
     def scaled(self, model: SVR, reach: Array, keep_noise: Array) -> SVR:
         return super().scaled(model, reach, keep_noise).retune(epsilon=0.1 * self.unit())
 
 
-def _spread(y: Array, weights: Array) -> Array:
-    spread = safe_sqrt(weighted_variance(y, weights))
-    return jnp.where(spread > 0, spread, 1)
+def _centre_and_spread(y: Array, weights: Array) -> tuple[Array, Array]:
+    # The fit ignores how wild an outlier is, and so must these: the mean would round the rest away.
+    centre, spread = robust_moments(y, weights)
+    return centre, jnp.where(spread > 0, spread, 1)
 
 
 @jax.jit
@@ -98,7 +99,7 @@ def _fit(
     def solve(output: tuple[Array, Array | None]) -> tuple[Array, Array, Info]:
         y, start = output
         # Centring spares float32.
-        centre, unit = jax.lax.stop_gradient((weighted_mean(y, weights), _spread(y, weights)))
+        centre, unit = _centre_and_spread(y, weights)
         dual = machine.dual_of(model.kernel, points, y - centre, -costs, costs, unit, model.epsilon)
         w, bias, info = model.solver.solve(dual, start)
         return w, bias + centre, info
@@ -108,6 +109,6 @@ def _fit(
     else:
         w, bias, infos = jax.lax.map(solve, (y.T, None if start is None else start.T))
         w, info = w.T, machine.worst(infos)
-    info = info.require(jnp.any(weights > 0), Status.TOO_FEW_ROWS)
+    info = info.replace(code=jnp.where(jnp.any(weights > 0), info.code, Status.TOO_FEW_ROWS.value))
     fitted = info.guard((w, bias), model.solver.on_failure)
     return machine.SupportVectors(model.kernel, X, *fitted, info), info
