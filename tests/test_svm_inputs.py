@@ -25,5 +25,5 @@ def test_at_most_a_share_nu_is_left_outside():
 def test_labels_come_back_as_they_were_given(names):
     labels = names[[0, 0, 1, 1]]
     predicted = kj.SVC(kj.RBF()).fit([0, 1, 5, 6], labels).predict([0, 1, 5, 6])
-    assert predicted.dtype == labels.dtype
+    assert predicted.dtype.kind == labels.dtype.kind
     assert np.array_equal(predicted, labels)

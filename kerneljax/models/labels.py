@@ -1,5 +1,6 @@
 """Class labels of any type, and the indices that compiled code sees in their place."""
 
+import datetime
 import math
 import numbers
 from collections.abc import Mapping
@@ -141,14 +142,17 @@ def _as_array(y: Any) -> np.ndarray:
         is_plain = all(issubclass(kind, numbers.Number | np.bool_ | jax.Array) for kind in kinds)
         if not is_plain and (len(kinds) > 1 or any(issubclass(kind, tuple) for kind in kinds)):
             return np.fromiter(y, object, len(y))
+        if kinds == {datetime.datetime} and not any(label.tzinfo for label in y):
+            return np.array(y, "M8[us]")
         if kinds == {int} and min(y) >= 0 and 2**63 <= max(y) < 2**64:  # NumPy would take floats
             return np.array(y, np.uint64)
     return np.asarray(y)
 
 
 def _as_list(values: np.ndarray) -> list[Any]:
-    # tolist would turn nanoseconds into integers.
-    return list(values) if values.dtype.kind in "Mm" else values.tolist()
+    if values.dtype.kind in "Mm":  # nanoseconds would become integers
+        values = values.astype(f"{values.dtype.kind}8[us]")
+    return values.tolist()
 
 
 def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:

@@ -31,7 +31,7 @@ class Region(machine.SupportVectors):
     def predict(self, X: Any) -> Array:
         """1 inside or on the boundary, to the accuracy of the fit, and -1 outside."""
         # Free support vectors lie on the boundary; the solver's residue must not decide for them.
-        slack = 0 if self.info is None else self.info.residual
+        slack = 0 if self.info is None or self.info.residual is None else self.info.residual
         values = self(X) + slack + 16 * epsilon() * jnp.abs(self.bias)
         return jnp.where(values == 0, 1, jnp.sign(values))
 

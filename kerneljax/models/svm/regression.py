@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import robust_moments
+from kerneljax.core.arrays import robust_moments, safe_sqrt
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -89,6 +89,16 @@ def _centre_and_spread(y: Array, weights: Array) -> tuple[Array, Array]:
     return centre, jnp.where(spread > 0, spread, 1)
 
 
+def _tamed(y: Array, unit: Array, costs: Array, diagonal: Array, epsilon: Array) -> Array:
+    """Clip targets that no fit can reach. That changes nothing, and spares float32 their size."""
+    lengths, near = safe_sqrt(diagonal), 10 * unit
+    reach = lengths.max() * jnp.sum(costs * lengths) + epsilon
+    # If most of the weight is within `near` of zero, the bias is within `near + reach`.
+    is_anchored = jnp.sum(costs * (jnp.abs(y) <= near)) > jnp.sum(costs) / 2
+    limit = jax.lax.stop_gradient(jnp.where(is_anchored, 2 * (near + reach), jnp.inf))
+    return jnp.where(jnp.isfinite(y) & (jnp.abs(y) > limit), jnp.sign(y) * limit, y)
+
+
 @jax.jit
 def _fit(
     model: SVR, X: PyTree, y: Array, weights: Array | None, start: Array | None
@@ -100,7 +110,8 @@ def _fit(
         y, start = output
         # Centring spares float32.
         centre, unit = _centre_and_spread(y, weights)
-        dual = machine.dual_of(model.kernel, points, y - centre, -costs, costs, unit, model.epsilon)
+        targets = _tamed(y - centre, unit, costs, model.kernel.diagonal(points), model.epsilon)
+        dual = machine.dual_of(model.kernel, points, targets, -costs, costs, unit, model.epsilon)
         w, bias, info = model.solver.solve(dual, start)
         return w, bias + centre, info
 
