@@ -1,10 +1,14 @@
 """What the doctests and the tests share."""
 
 import os
+from importlib.metadata import version
 
 # Nearly all the suite's time is compiling. The examples run in processes of their own,
 # with XLA's defaults.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+flags = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # later versions lack these older, quicker emitters
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 
 import jax
 import jax.numpy as jnp

@@ -55,7 +55,7 @@ _MESSAGES = {
     ),
     Status.CANCELLATION: (
         "The kernel is so nearly constant on these points that the result is lost to rounding in "
-        "{dtype}. Centre the inputs, shorten any lengthscale, or lower an SVM's C.{x64}"
+        "{dtype}. Shorten any lengthscale, centre the inputs, or lower an SVM's C.{x64}"
     ),
     Status.TOO_FEW_ROWS: "The mask or the weights leave too few rows.",
     Status.OUT_OF_STEPS: "Not converged after {steps} steps. Raise max_steps, or scale the inputs.",
