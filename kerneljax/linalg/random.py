@@ -11,7 +11,9 @@ _BOOST = 32
 
 def normal(key: Array, *shape: int) -> Array:
     """Standard normal draws."""
-    return jax.random.normal(key, shape, "float32").astype(float_dtype())
+    # Only the uniforms are float32: they are exact, while erf_inv's rounding varies with fusion.
+    uniform = jax.random.uniform(key, shape, "float32", -1 + 2.0**-24, 1)
+    return 2**0.5 * jax.lax.erf_inv(uniform.astype(float_dtype()))
 
 
 def log_gamma(key: Array, shape: Array, n: int) -> Array:

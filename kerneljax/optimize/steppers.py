@@ -143,6 +143,8 @@ class LBFGS(Stepper):
         is_hopeless = (-line.t * slope <= epsilon() * at.scale) | (line.trials >= 40)
         in_vain = ~decreased & (is_hopeless | (state.is_probe & (line.low == 0)))
         little_promised = finite & (-slope <= jnp.clip(10 * narrowed.noise, blur, 1e-2 * at.scale))
+        # A solver gives NaN where its error passes about ten blurs; a gain below that is none.
+        little_promised |= narrowed.met_nan & ~state.is_fresh & (-slope <= 10 * blur)
         progressed = accepted & ~(at.lowest - at.loss <= jnp.where(state.is_probe, blur, level))
         flat_steps = jnp.where(progressed, 0, state.flat_steps + accepted)
         is_settled = (accepted & (flat_steps >= 3)) | (in_vain & little_promised)
