@@ -142,7 +142,8 @@ class LBFGS(Stepper):
         # A search ends in vain once the decrease that it hopes for is lost in rounding.
         is_hopeless = (-line.t * slope <= epsilon() * at.scale) | (line.trials >= 40)
         in_vain = ~decreased & (is_hopeless | (state.is_probe & (line.low == 0)))
-        little_promised = finite & (-slope <= jnp.clip(10 * narrowed.noise, blur, 1e-2 * at.scale))
+        least = jnp.maximum(blur, 1e-5 * at.scale)  # ill-conditioning makes float64 this noisy too
+        little_promised = finite & (-slope <= jnp.clip(10 * narrowed.noise, least, 1e-2 * at.scale))
         # A solver gives NaN where its error passes about ten blurs; a gain below that is none.
         little_promised |= narrowed.met_nan & ~state.is_fresh & (-slope <= 10 * blur)
         progressed = accepted & ~(at.lowest - at.loss <= jnp.where(state.is_probe, blur, level))
