@@ -143,7 +143,9 @@ class LBFGS(Stepper):
         is_hopeless = (-line.t * slope <= epsilon() * at.scale) | (line.trials >= 40)
         in_vain = ~decreased & (is_hopeless | (state.is_probe & (line.low == 0)))
         least = jnp.maximum(blur, 1e-5 * at.scale)  # ill-conditioning makes float64 this noisy too
-        little_promised = finite & (-slope <= jnp.clip(10 * narrowed.noise, least, 1e-2 * at.scale))
+        # Steepest descent knows no curvature, so its slope overstates what there is to gain.
+        masked = jnp.where(state.is_fresh, 100, 10) * narrowed.noise
+        little_promised = finite & (-slope <= jnp.clip(masked, least, 1e-2 * at.scale))
         # A solver gives NaN where its error passes about ten blurs; a gain below that is none.
         little_promised |= narrowed.met_nan & ~state.is_fresh & (-slope <= 10 * blur)
         progressed = accepted & ~(at.lowest - at.loss <= jnp.where(state.is_probe, blur, level))
