@@ -152,7 +152,9 @@ class MatchedPairs(Pairs):
 
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         x, y = self.vectors()
-        return jnp.sum(term(distances.difference(x, y) * scale), axis=1)
+        total = jnp.sum(term(distances.difference(x, y) * scale), axis=1)
+        # Between a point and itself this is constant, which spares the gradient (n, d) arrays.
+        return jax.lax.stop_gradient(total) if self.a.inputs is self.b.inputs else total
 
     def _squared_distances(self, scale: Array, rough: bool) -> Array:
         return self.sum_over_features(jnp.square, scale)
