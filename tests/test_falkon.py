@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
 import kerneljax as kj
+from kerneljax.linalg import platform
 from tests.helpers import KEY, check_transforms, close, normal, padded, regression, scratch_bytes
 
 X, y = regression(1000, 3)
@@ -83,3 +86,10 @@ def test_transforms():
         return f, jnp.array([1.7, 0.8, 0.6])
 
     check_transforms(build)
+
+
+def test_an_accelerators_two_sweeps_give_the_same_fit():
+    fit = lambda: ridge().fit(X, Y, sample_weight=WEIGHTS, key=KEY)(NEW)
+    expected = fit()
+    with platform.tuned(dataclasses.replace(platform.tuning("gpu"), tile=12)):
+        close(fit(), expected, 1e-8)

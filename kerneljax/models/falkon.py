@@ -38,11 +38,14 @@ from kerneljax.linalg.jitter import least_jitter
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.roots import singular_root
 from kerneljax.linalg.solver import Inverse, Solver, System
+from kerneljax.linalg.tiles import matvec
 from kerneljax.models.expansion import KernelExpansion
 
 # Guesses at the rounding error of an entry of `K a`, in units of `eps k(x, x) |a|`. If float32
 # fails with the first it tries the second, which regularises more.
 _NOISES = (10.0, 100.0)
+# The rows that an accelerator sweeps at a time, in tiles.
+_TILES = 32
 
 
 class Falkon(Solver):
@@ -101,17 +104,30 @@ class _Design(NamedTuple):
 
     @jax.jit
     def sums(self, X: PyTree, weights: Array, Y: Array, a: Array | None, share: Any = 1.0) -> Array:
-        """`K^T S (K a + share Y)`. Each tile is computed once for both products."""
-        centres = self.kernel.points(self.centres)
+        """`K^T S (K a + share Y)`.
+
+        On a CPU each tile is computed once for both products. An accelerator does better with two
+        sweeps, because it need not write their tiles to memory.
+        """
+        tile, centres, is_cpu = (
+            self.kernel.strict_tile,
+            self.kernel.points(self.centres),
+            tuning().is_cpu,
+        )
 
         def add(block: tuple, counts: Array) -> Array:
             X, weights, Y = block
-            K = self.kernel.strict_tile(self.kernel.points(X), centres)
-            U = share * Y if a is None else share * Y + (dot(K, a) - dot(self.mean, a))
+            points, U = self.kernel.points(X), share * Y
+            K = tile(points, centres) if is_cpu else None
+            if a is not None:
+                fitted = matvec(tile, points, centres, a) if K is None else dot(K, a)
+                U += fitted - dot(self.mean, a)
             U *= (weights * counts)[:, None]
-            return dot(U.T, K).T - self.mean[:, None] * U.sum(axis=0)
+            products = matvec(tile, centres, points, U) if K is None else dot(U.T, K).T
+            return products - self.mean[:, None] * U.sum(axis=0)
 
-        return stream(add, (X, weights, Y), max(64, tuning().tile ** 2 // len(self.mean)))
+        most = max(64, tuning().tile ** 2 // len(self.mean)) if is_cpu else _TILES * tuning().tile
+        return stream(add, (X, weights, Y), most)
 
 
 class _Preconditioner(NamedTuple):
