@@ -5,16 +5,11 @@ Arguments pick cases by their position.
 
 import sys
 
-import jax
-
-jax.config.update("jax_enable_x64", True)
-
 import equinox as eqx
-import gpjax
 import gpytorch
+import jax
 import jax.numpy as jnp
 import numpy as np
-import paramax
 import tinygp
 import torch
 
@@ -51,6 +46,9 @@ def with_tinygp(parts, X, y):
 
 
 def with_gpjax(parts, X, y):
+    import gpjax
+    import paramax
+
     kinds = {"rbf": gpjax.kernels.RBF, "matern": gpjax.kernels.Matern52}
     terms = [kinds[part](lengthscale=jnp.full(D, LENGTHSCALE), variance=VARIANCE) for part in parts]
     prior = gpjax.gps.Prior(
@@ -63,8 +61,8 @@ def with_gpjax(parts, X, y):
     return seconds(eqx.filter_jit(step), model, gpjax.Dataset(X, y[:, None]))
 
 
-def with_gpytorch(parts, X, y):
-    X, y = torch.tensor(np.asarray(X)), torch.tensor(np.asarray(y))
+def with_gpytorch(parts, X, y, device="cpu"):
+    X, y = (torch.tensor(np.asarray(array), device=device) for array in (X, y))
     kinds = {"rbf": gpytorch.kernels.RBFKernel, "matern": gpytorch.kernels.MaternKernel}
     terms = [gpytorch.kernels.ScaleKernel(kinds[p](ard_num_dims=D)).double() for p in parts]
     for term in terms:
@@ -76,6 +74,7 @@ def with_gpytorch(parts, X, y):
 
     model = Model(X, y, gpytorch.likelihoods.GaussianLikelihood().double())
     model.kernel, model.likelihood.noise = sum(terms[1:], terms[0]), NOISE
+    model = model.to(device, X.dtype)
     likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
 
     def step():
@@ -88,17 +87,19 @@ def with_gpytorch(parts, X, y):
     return seconds(step)
 
 
-header("Marginal likelihood and gradient, float64, d = 8, a lengthscale for each feature")
-for name, n in [CASES[int(i)] for i in sys.argv[1:]] or CASES:
-    rng = np.random.default_rng(0)
-    X = jnp.asarray(rng.normal(size=(n, D)))
-    y = jnp.sin(X.sum(1)) + 0.3 * rng.normal(size=n)
-    step, gp = ours(PARTS[name])
-    time, (value, _) = seconds(jax.jit(step), gp, X, y)
-    peers = {"tinygp": with_tinygp, "GPJax": with_gpjax, "GPyTorch": with_gpytorch}
-    results = {peer: run(PARTS[name], X, y) for peer, run in peers.items()}
-    gap = max(abs(result[0] / value - 1) for _, result in results.values())
-    memory = scratch_bytes(step, gp, X, y) / (8 * n * n)
-    target = 5 if n >= 4096 else 3 if n >= 1024 else 2
-    times = {peer: t for peer, (t, _) in results.items()}
-    row(f"{name}, n = {n:,}", time, times, target, f"values within {gap:.0e}; {memory:.1f} n²")
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    header("Marginal likelihood and gradient, float64, d = 8, a lengthscale for each feature")
+    for name, n in [CASES[int(i)] for i in sys.argv[1:]] or CASES:
+        rng = np.random.default_rng(0)
+        X = jnp.asarray(rng.normal(size=(n, D)))
+        y = jnp.sin(X.sum(1)) + 0.3 * rng.normal(size=n)
+        step, gp = ours(PARTS[name])
+        time, (value, _) = seconds(jax.jit(step), gp, X, y)
+        peers = {"tinygp": with_tinygp, "GPJax": with_gpjax, "GPyTorch": with_gpytorch}
+        results = {peer: run(PARTS[name], X, y) for peer, run in peers.items()}
+        gap = max(abs(result[0] / value - 1) for _, result in results.values())
+        memory = scratch_bytes(step, gp, X, y) / (8 * n * n)
+        target = 5 if n >= 4096 else 3 if n >= 1024 else 2
+        times = {peer: t for peer, (t, _) in results.items()}
+        row(f"{name}, n = {n:,}", time, times, target, f"values within {gap:.0e}; {memory:.1f} n²")

@@ -34,7 +34,7 @@ def duration(t):
 def header(title):
     print(f"\n### {title}\n")
     print("| Work | kerneljax | Peers | Ratio | Target | Accuracy, memory |")
-    print("|---" * 6 + "|")
+    print("|---" * 6 + "|", flush=True)
 
 
 def row(work, ours, peers, target, note=""):

@@ -1,5 +1,6 @@
 """Sums over all tiles of a matrix that is never stored, with the gradient from the same sweep."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_float, n_rows, take
+from kerneljax.linalg.fused.dispatch import fused
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import even_size, recomputed, split
+from kerneljax.linalg.tiles import even_size, join, recomputed, split
 
 # term(parameters, rows, row_weights, columns, column_weights, same)
 Term = Callable[[PyTree, PyTree, PyTree, PyTree, PyTree, Any], Array]
@@ -47,20 +49,12 @@ def tile_sum(term: Term, parameters: PyTree, rows: Side, columns: Side | None = 
         return value, sum(jax.tree.leaves(changes), jnp.zeros_like(value))
 
     total.defjvp(total_jvp, symbolic_zeros=True)
-    return total((parameters, _blocks(rows, columns)))
+    return total((parameters, [rows] if columns is None else [rows, columns]))
 
 
 def tile_sums(term: Term, parameters: PyTree, rows: Side) -> Array:
     """Like `tile_sum` of a symmetric matrix, for a `term` that is an array."""
-    return _sweep(term, (parameters, _blocks(rows, None)))[0]
-
-
-def _blocks(rows: Side, columns: Side | None) -> list[Side]:
-    blocks = []
-    for points, weights in [rows] if columns is None else [rows, columns]:
-        size = even_size(n_rows(points), tuning().sum_tile)
-        blocks.append((split(points, size), split(weights, size, zeros=True)))
-    return blocks
+    return _sweep(term, (parameters, [rows]))[0]
 
 
 def _moves(tangent: Any) -> Any:
@@ -75,50 +69,58 @@ def _only(chosen: PyTree, tree: PyTree) -> PyTree:
 
 def _sweep(term: Term, arguments: PyTree, moves: PyTree = None) -> tuple[Array, PyTree]:
     """The sum of `term`, and its gradient in the leaves that `moves` marks."""
-    parameters, blocks = arguments
     moves = moves or jax.tree.map(lambda _: False, arguments)
-    is_symmetric = len(blocks) == 1
+    shape = n_rows(arguments[1][0]), n_rows(arguments[1][-1])
+    whole, tiled = (functools.partial(way, term, arguments, moves) for way in (_whole, _tiled))
+    return whole() if max(shape) <= tuning().sum_tile else fused(whole, tiled, shape)
+
+
+def _visit(term: Term, local: PyTree, moves: PyTree, same: Any, count: Any) -> PyTree:
+    """`count` times the term of `local = (parameters, rows, columns)`, and its gradient."""
+
+    def value(moving: PyTree) -> Array:
+        own, row, column = jax.tree.map(lambda a, b: a if b is None else b, local, moving)
+        return count * term(own, row[0], row[1], column[0], column[1], same)
+
+    moving = _only(moves, local)
+    return jax.value_and_grad(value)(moving) if jax.tree.leaves(moving) else (value(moving), moving)
+
+
+def _whole(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]:
+    parameters, sides = arguments
+    is_symmetric = len(sides) == 1
+    # In a symmetric matrix, the gradient in the columns repeats that in the rows.
+    in_columns = jax.tree.map(lambda _: False, sides[0]) if is_symmetric else moves[1][1]
+    local, local_moves = (parameters, sides[0], sides[-1]), (moves[0], moves[1][0], in_columns)
+    value, (own, *by_side) = _visit(term, local, local_moves, is_symmetric, 1)
+    return value, (own, jax.tree.map(lambda g: (1 + is_symmetric) * g, by_side[: len(sides)]))
+
+
+def _tiled(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]:
+    parameters, sides = arguments
+    is_symmetric, blocks = len(sides) == 1, []
+    for points, weights in sides:
+        size = even_size(n_rows(points), tuning().sum_tile)
+        blocks.append((split(points, size), split(weights, size, zeros=True)))
     grid = np.indices((n_rows(blocks[0]), n_rows(blocks[-1])), np.int32).reshape(2, -1).T
     grid = grid[grid[:, 0] <= grid[:, 1]] if is_symmetric else grid
 
-    def visit(i: Any, j: Any, local_moves: PyTree) -> PyTree:
+    @recomputed
+    def visit(i: Array, j: Array) -> PyTree:
         local = (parameters, take(blocks[0], i), take(blocks[-1], j))
-
-        def value(moving: PyTree) -> Array:
-            own, row, column = jax.tree.map(lambda a, b: a if b is None else b, local, moving)
-            same = is_symmetric and i == j
-            return (1 + (is_symmetric and i != j)) * term(
-                own, row[0], row[1], column[0], column[1], same
-            )
-
-        moving = _only(local_moves, local)
-        return (
-            jax.value_and_grad(value)(moving)
-            if jax.tree.leaves(moving)
-            else (value(moving), moving)
-        )
-
-    if len(grid) == 1:
-        # On the diagonal, the gradient in the columns repeats that in the rows.
-        still = jax.tree.map(lambda _: False, blocks[0])
-        value, (own, *sides) = visit(
-            0, 0, (moves[0], moves[1][0], still if is_symmetric else moves[1][1])
-        )
-        return value, (
-            own,
-            jax.tree.map(lambda g: (1 + is_symmetric) * g[None], sides[: len(blocks)]),
-        )
+        local_moves = (moves[0], moves[1][0], moves[1][-1])
+        count = 1 + (is_symmetric and i != j)
+        return _visit(term, local, local_moves, is_symmetric and i == j, count)
 
     def step(gradients: PyTree, index: Array) -> tuple[PyTree, Array]:
         i, j = index
-        local_moves = (moves[0], moves[1][0], moves[1][-1])
-        value, (own, row, column) = recomputed(lambda i, j: visit(i, j, local_moves))(i, j)
-        sides = list(gradients[1])
-        sides[0] = jax.tree.map(lambda total, g: total.at[i].add(g), sides[0], row)
-        sides[-1] = jax.tree.map(lambda total, g: total.at[j].add(g), sides[-1], column)
-        return (jax.tree.map(jnp.add, gradients[0], own), sides), value
+        value, (own, row, column) = visit(i, j)
+        by_side = list(gradients[1])
+        by_side[0] = jax.tree.map(lambda total, g: total.at[i].add(g), by_side[0], row)
+        by_side[-1] = jax.tree.map(lambda total, g: total.at[j].add(g), by_side[-1], column)
+        return (jax.tree.map(jnp.add, gradients[0], own), by_side), value
 
-    zeros = jax.tree.map(jnp.zeros_like, _only(moves, arguments))
-    gradients, values = jax.lax.scan(step, zeros, jnp.asarray(grid))
+    zeros = jax.tree.map(jnp.zeros_like, _only(moves, (parameters, blocks)))
+    (own, by_side), values = jax.lax.scan(step, zeros, jnp.asarray(grid))
     # One sum at the end is pairwise, where a running total would lose digits in float32.
-    return values.sum(axis=0), gradients
+    return values.sum(axis=0), (own, list(map(join, by_side, map(n_rows, sides))))

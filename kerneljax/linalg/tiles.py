@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, n_rows, take
+from kerneljax.linalg.fused.dispatch import fused
 from kerneljax.linalg.platform import tuning
 
 Tile = Callable[..., Array]
@@ -81,6 +82,14 @@ def sum_rows(
 
 def matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     """The matrix times `v`, which is `(m,)` or `(m, t)`."""
+    return fused(
+        lambda: dot(tile(rows, columns), v),
+        lambda: _tiled_matvec(tile, rows, columns, v),
+        (n_rows(rows), n_rows(columns)),
+    )
+
+
+def _tiled_matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     side = tuning().tile
     # A thin matrix gets long tiles, of the same area.
     height = max(side, side * side // max(n_rows(columns), 64))
