@@ -52,7 +52,7 @@ class Constraint:
 
     def __str__(self) -> str:
         if self.high < math.inf:
-            return f"between {self.low:g} and {self.high:g}"
+            return f"strictly between {self.low:g} and {self.high:g}"
         if self.low > -math.inf:
             return "non-negative" if self.includes_low else "positive"
         return "finite"
@@ -91,7 +91,7 @@ def interval(
     ...     share: jax.Array = kj.interval(0.0, 1.0)
     >>> Blend(1.5)
     Traceback (most recent call last):
-    ValueError: share must be between 0 and 1, but is 1.5.
+    ValueError: share must be strictly between 0 and 1, but is 1.5.
     """
     if not -math.inf < low < high < math.inf:
         raise ValueError(f"An interval needs finite bounds with low < high, not {low} and {high}.")

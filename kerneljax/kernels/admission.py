@@ -28,7 +28,10 @@ def admit(kernel: K, *inputs: Rows) -> K:
                 kernel.diagonal(a, b)
 
     kernel = capture(kernel, use)
+    is_picky = lambda node: getattr(node, "checks_inputs", False)  # noqa: E731
     for rows in inputs:
+        if any(map(is_picky, jax.tree.leaves(kernel, is_leaf=is_picky))):
+            kernel.points(rows.values)  # outside compiled code, `prepare` can see the values
         if rows.rounding is not None and not is_traced((kernel, rows.values)):
             _check_cast(kernel, rows, rows.rounding)
     return kernel
