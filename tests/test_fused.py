@@ -1,7 +1,7 @@
 """The fused sweep against the dense matrix in float64.
 
 On a Hopper card this runs the Mosaic kernel. Elsewhere the same formulas are evaluated by XLA, and
-the kernel is only lowered.
+the kernel is interpreted and lowered.
 """
 
 import dataclasses
@@ -10,15 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as gpu
+from scipy.spatial.distance import cdist
 
 import kerneljax as kj
 from kerneljax.core.arrays import dot, inner
 from kerneljax.linalg import platform
-from kerneljax.linalg.fused import formula, mosaic
+from kerneljax.linalg.fused import formula, mosaic, program
+from tests.helpers import close
 from tests.zoo import KERNELS
 
 pytestmark = pytest.mark.float32
 ON_HOPPER = platform.tuning() == platform.tuning("hopper")
+needs_mosaic = pytest.mark.skipif(
+    jax.__version_info__[:2] not in platform.MOSAIC_VERSIONS, reason="this JAX uses XLA's tiles"
+)
 # These work on all the features of a pair at once, so they have no elementwise formula.
 UNFUSED = {"stein", "pair_only"}
 SAMPLE = KERNELS if ON_HOPPER else ("rbf", "matern12", "rational", "sum", "pair_only")
@@ -135,9 +141,7 @@ def test_vmap(sweeps):
     assert sweeps
 
 
-@pytest.mark.skipif(
-    jax.__version_info__[:2] not in platform.MOSAIC_VERSIONS, reason="this JAX uses XLA's tiles"
-)
+@needs_mosaic
 @pytest.mark.parametrize(
     ("kernel", "d", "t"),
     [
@@ -150,3 +154,14 @@ def test_lowers_for_cuda(kernel, d, t):
     traced = jax.jit(with_gradient(kj.Kernel.matvec)).trace(kernel(), *data)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@needs_mosaic
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter runs on the host")
+@pytest.mark.parametrize(("d", "m", "t"), [(1, 520, 1), (20, 330, 9)])
+def test_the_kernel_in_pallas_interpreter_is_right_and_has_no_race(d, m, t):
+    k, data = kj.RBF(d**0.5), normal((70, d), (m, d), (m, t))
+    closed = jax.make_jaxpr(lambda X, Y, v: dot(k(X, Y), v))(*data)
+    with gpu.force_gpu_interpret_mode(gpu.InterpretGPUParams(detect_races=True)):
+        (found,), _ = jax.jit(lambda *data: program.run(closed, data, (70, m), mosaic.sweep))(*data)
+    close(found, np.exp(-cdist(*data[:2], "sqeuclidean") / (2 * d)) @ data[2], 2e-6)

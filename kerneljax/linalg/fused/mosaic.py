@@ -225,6 +225,7 @@ def _kernel(
             terms = [x * spread(vector(w, 1), 1) for x, w in zip(values, weights, strict=False)]
             sums = list(map(lax.add, sums, terms)) if start else terms
             products = list(map(_times_pieces, values[n_sums:], matrices))
+        gpu.commit_smem()  # orders these reads before the copy that will overwrite the stage
         return list(map(lax.add, totals, [x.sum(axis=1) for x in sums] + products))
 
     def columns_of(ref: Any, axis: int, **options: Any) -> Any:
