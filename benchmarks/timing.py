@@ -22,6 +22,13 @@ def seconds(function, *args, budget=1.0, warm=True):
     return statistics.median(times), result
 
 
+def once(function, *args):
+    """The time of one call, any compiling included, and its result."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*args))
+    return time.perf_counter() - start, result
+
+
 def scratch_bytes(function, *args):
     """The temporary memory of the compiled function."""
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
@@ -55,4 +62,7 @@ def fact(work, figure, target, note=""):
 def dataset(name):
     """A table from the folder KERNELJAX_DATA, or None if that is not set."""
     folder = os.environ.get("KERNELJAX_DATA")
-    return pd.read_csv(Path(folder) / name) if folder else None
+    if not folder:
+        return None
+    path = Path(folder) / name
+    return pd.read_json(path, lines=True) if ".jsonl" in name else pd.read_csv(path)

@@ -11,19 +11,33 @@ from kerneljax.features.landmarks import inducing_points
 from kerneljax.features.nystrom import nystrom_features
 from kerneljax.kernels.algebra import Custom, Product, Sum
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
+from kerneljax.kernels.derivative import Derivative, encode_derivatives, stack_gradients
 from kerneljax.kernels.discrepancy import Energy, InverseMultiquadric, MultiscaleRBF
+from kerneljax.kernels.discrete import Categorical, ChiSquared, Tanimoto
 from kerneljax.kernels.distance import distance, median_distance, squared_distance
-from kerneljax.kernels.dot_product import Constant, Linear, Polynomial
+from kerneljax.kernels.dot_product import Constant, CosineSimilarity, Linear, Polynomial, Sigmoid
+from kerneljax.kernels.gradients import EmpiricalNTK, Fisher
+from kerneljax.kernels.matern import GeneralMatern, Matern
+from kerneljax.kernels.neural import NNGP, NTK, ArcCosine
+from kerneljax.kernels.nonstationary import ChangePoints, Gibbs
+from kerneljax.kernels.outputs import ICM, LCM, Coregional, TensorProduct, stack_outputs
 from kerneljax.kernels.precomputed import Precomputed
+from kerneljax.kernels.radial import PoweredExponential, Wendland
+from kerneljax.kernels.spectral import Cosine, SpectralMixture
 from kerneljax.kernels.stationary import (
     RBF,
     Laplacian,
-    Matern,
     Periodic,
     RationalQuadratic,
     Stationary,
 )
 from kerneljax.kernels.stein import Stein
+from kerneljax.kernels.structured.graph_inputs import encode_graphs
+from kerneljax.kernels.structured.graphs import Graphlet, RandomWalk, ShortestPath, WeisfeilerLehman
+from kerneljax.kernels.structured.nodes import Diffusion, GraphMatern
+from kerneljax.kernels.structured.sets import SetMean, SetRBF, encode_sets
+from kerneljax.kernels.structured.strings import Spectrum, Subsequence, encode_strings
+from kerneljax.kernels.weighted import WeightedSum
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.qp.solvers import SMO, ProjectedGradient
@@ -38,6 +52,7 @@ from kerneljax.models.gp.paths import SampledFunction
 from kerneljax.models.gp.posterior import Posterior
 from kerneljax.models.gp.sparse import SparseGP
 from kerneljax.models.gp.variational import VariationalGP, VariationalPosterior
+from kerneljax.models.kernel_weights import learn_kernel_weights
 from kerneljax.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson, Softmax, StudentT
 from kerneljax.models.linear import FeatureExpansion
 from kerneljax.models.ridge import KernelRidge
@@ -61,24 +76,43 @@ from kerneljax.stats.significance import TestResult
 __all__ = [
     "CG",
     "GP",
+    "ICM",
+    "LCM",
+    "NNGP",
+    "NTK",
     "RBF",
     "SMO",
     "SVC",
     "SVR",
+    "ArcCosine",
     "Bernoulli",
     "Calibrated",
+    "Categorical",
+    "ChangePoints",
+    "ChiSquared",
     "Cholesky",
     "Classifier",
     "Constant",
     "ConvergenceWarning",
+    "Coregional",
+    "Cosine",
+    "CosineSimilarity",
     "CrossValidation",
     "Custom",
     "DataScale",
+    "Derivative",
+    "Diffusion",
+    "EmpiricalNTK",
     "Energy",
     "Falkon",
     "FeatureExpansion",
     "FeatureMap",
+    "Fisher",
     "Gaussian",
+    "GeneralMatern",
+    "Gibbs",
+    "GraphMatern",
+    "Graphlet",
     "GridSearch",
     "Info",
     "InverseMultiquadric",
@@ -99,29 +133,47 @@ __all__ = [
     "Poisson",
     "Polynomial",
     "Posterior",
+    "PoweredExponential",
     "Precomputed",
     "Product",
     "ProjectedGradient",
+    "RandomWalk",
     "RationalQuadratic",
     "Result",
     "SampledFunction",
+    "SetMean",
+    "SetRBF",
+    "ShortestPath",
+    "Sigmoid",
     "Softmax",
     "SparseGP",
+    "SpectralMixture",
+    "Spectrum",
     "Stationary",
     "Status",
     "Stein",
     "StudentT",
+    "Subsequence",
     "Sum",
+    "Tanimoto",
+    "TensorProduct",
     "TestResult",
     "TileKernel",
     "VariationalGP",
     "VariationalPosterior",
+    "WeightedSum",
+    "WeisfeilerLehman",
+    "Wendland",
     "alignment",
     "cka",
     "cross_validate",
     "data",
     "dhsic",
     "distance",
+    "encode_derivatives",
+    "encode_graphs",
+    "encode_sets",
+    "encode_strings",
     "feature_mmd2",
     "fixed",
     "fourier_features",
@@ -133,6 +185,7 @@ __all__ = [
     "interval",
     "ksd",
     "ksd_test",
+    "learn_kernel_weights",
     "mean_embedding",
     "median_distance",
     "minimize",
@@ -145,6 +198,8 @@ __all__ = [
     "parameter_table",
     "positive",
     "squared_distance",
+    "stack_gradients",
+    "stack_outputs",
     "static",
     "testing",
     "tune",

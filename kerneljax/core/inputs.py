@@ -152,7 +152,7 @@ def _point_shapes(values: PyTree) -> Any:
     leaves, structure = jax.tree.flatten(
         values, is_leaf=lambda node: not isinstance(node, tuple | dict)
     )
-    return structure, [x.shape[1:] if hasattr(x, "dtype") else type(x) for x in leaves]
+    return structure, [x.shape[1:] or (1,) if hasattr(x, "dtype") else type(x) for x in leaves]
 
 
 def _is_container(node: Any) -> bool:
@@ -185,7 +185,8 @@ def _as_numbers(values: Any, name: str) -> Any:
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind in "USMmc":
-        raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
+        hint = " For a string kernel, use kj.encode_strings." * (array.dtype.kind == "U")
+        raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.{hint}")
     return array
 
 

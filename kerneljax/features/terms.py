@@ -7,11 +7,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from kerneljax.core.arrays import safe_sqrt
 from kerneljax.kernels import algebra
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.dot_product import Constant, Linear, Polynomial
+from kerneljax.kernels.nonstationary import ChangePoints
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.kernels.stationary import RBF, Periodic
+from kerneljax.kernels.weighted import WeightedSum
 
 
 class Term(NamedTuple):
@@ -51,6 +54,12 @@ def terms(kernel: Kernel, X: PyTree) -> list[Term]:
             return _scaled(terms(kernel.kernel, X), kernel.prepare(X)[1])
         case algebra.Warped() | algebra.Selected():
             return terms(kernel.kernel, kernel.prepare(X).inputs)
+        case WeightedSum():
+            weighted = zip(kernel.parts, safe_sqrt(kernel.weights), strict=True)
+            return [term for part, root in weighted for term in _scaled(terms(part, X), root)]
+        case ChangePoints():
+            gated = zip(kernel.parts, kernel.prepare(X), strict=True)
+            return [term for part, (_, gate) in gated for term in _scaled(terms(part, X), gate)]
         case Constant():
             return [Term(amplitude=jnp.sqrt(kernel.value))]
         case Periodic():

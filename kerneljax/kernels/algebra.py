@@ -19,7 +19,7 @@ from kerneljax.kernels.dot_product import Constant
 from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
 
 
-class _Combination(TileKernel):
+class Combination(TileKernel):
     """Several kernels on the same inputs."""
 
     parts: tuple[Kernel, ...]
@@ -45,7 +45,7 @@ class _Combination(TileKernel):
         return ((str(i), part) for i, part in enumerate(self.parts))
 
 
-class Sum(_Combination):
+class Sum(Combination):
     """The sum of kernels. Named parts can be looked up, and predicted alone by a GP.
 
     >>> k = kj.Sum(trend=kj.Linear(), seasonal=kj.Periodic(period=12))
@@ -89,7 +89,7 @@ class Sum(_Combination):
         )
 
 
-class Product(_Combination):
+class Product(Combination):
     """The product of kernels, `k1 * k2`."""
 
     def __init__(self, *parts: Kernel) -> None:
@@ -183,7 +183,7 @@ class Exp(_Wrapper):
         return jnp.exp(self.kernel.evaluate(pairs))
 
 
-def _times_factors(kernel: Kernel, pairs: Pairs) -> Array:
+def times_factors(kernel: Kernel, pairs: Pairs) -> Array:
     """`f(x) k(x, y) f(y)`, where `prepare` gave the kernel's own results and then `f`."""
     left, right = pairs.spread(pairs.a.prepared[1], pairs.b.prepared[1])
     return left * kernel.evaluate(pairs.part(0)) * right
@@ -200,7 +200,7 @@ class Normalized(_Wrapper):
         return points.prepared, factors
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return _times_factors(self.kernel, pairs)
+        return times_factors(self.kernel, pairs)
 
 
 class Modulated(_LinearWrapper):
@@ -217,7 +217,7 @@ class Modulated(_LinearWrapper):
         return self.kernel.prepare(X), factors.reshape(-1)
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return _times_factors(self.kernel, pairs)
+        return times_factors(self.kernel, pairs)
 
 
 class _InputMap(_LinearWrapper):

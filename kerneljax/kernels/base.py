@@ -108,6 +108,11 @@ class Kernel(Module):
 
         return pairs.map(scalar)
 
+    @property
+    def has_kink(self) -> bool:
+        """Whether it has no second derivative at zero distance, so that its draws have no first."""
+        return False
+
     def needs(self) -> tuple[Need, ...]:
         """The parts of this kernel that could share the distances between its inputs."""
         return ()
@@ -235,6 +240,17 @@ def check_kernel_type(kernel: Any, name: str = "kernel") -> None:
         raise TypeError(
             f"{name} must be a kernel, such as kj.RBF() or kj.Custom(function), not {kernel!r}."
         )
+
+
+def check_no_kink(kernel: Kernel, user: str, instead: str) -> None:
+    if kernel.has_kink:
+        raise ValueError(
+            f"A {user} kernel needs a differentiable base, but {kernel!r} has a kink at zero "
+            f"distance. Use {instead}."
+        )
+    is_part = lambda node: node is not kernel and isinstance(node, Kernel)  # noqa: E731
+    for part in filter(is_part, jax.tree.leaves(kernel, is_leaf=is_part)):
+        check_no_kink(part, user, instead)
 
 
 def _algebra() -> Any:

@@ -84,6 +84,10 @@ class Energy(TileKernel):
     6.0
     """
 
+    @property
+    def has_kink(self) -> bool:
+        return True
+
     def prepare(self, X: PyTree) -> Array:
         return safe_sqrt(jnp.sum(as_vectors(X) ** 2, axis=1))
 

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, inner, n_rows
-from kerneljax.linalg import distances
-from kerneljax.linalg.tiles import map_rows
+from kerneljax.core.arrays import as_columns, inner, n_rows, take
+from kerneljax.linalg import distances, matches
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.tiles import map_rows, sum_rows
 
 # The most numbers that an intermediate of a user's `pair` should hold, if it is as big as a point.
 _PAIR_BUDGET = 2**21
@@ -79,6 +80,32 @@ class Pairs(abc.ABC):
     @abc.abstractmethod
     def _squared_distances(self, scale: Array, rough: bool) -> Array: ...
 
+    @abc.abstractmethod
+    def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
+        """Like `inner`, for vectors of counts under hashed keys."""
+
+    @abc.abstractmethod
+    def blocks(self, function: Callable[[Points, Points], Array], size: int) -> Array:
+        """`function` of blocks of points, which gives all their pairs and holds `size` for each."""
+
+    def sum_of_terms(self, term: Callable[..., Array], weights: Array, *sides: tuple) -> Array:
+        """The weighted sum over features of `term(x, y)`.
+
+        `sides` may be two tuples of `(n, d)` arrays, whose entries are the arguments instead.
+        """
+        left, right = sides or ((side,) for side in self.vectors())
+
+        def some_features(features: tuple, weights: Array) -> Array:
+            total = 0
+            for k, weight in enumerate(weights):
+                spread = [self.spread(u[k], v[k]) for u, v in zip(*features, strict=True)]
+                total += weight * term(*(pair[side] for side in (0, 1) for pair in spread))
+            return total  # pyright: ignore
+
+        features = jax.tree.map(jnp.transpose, (left, right))
+        weights = jnp.broadcast_to(weights, left[0].shape[1:])
+        return sum_rows(some_features, features, weights, tuning().features_a_pass)
+
     def vectors(self) -> tuple[Array, Array]:
         return as_vectors(self.a.inputs), as_vectors(self.b.inputs)
 
@@ -126,6 +153,18 @@ class AllPairs(Pairs):
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.b.inputs))
         return map_rows(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
 
+    def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
+        return matches.all_products(u, v)
+
+    def blocks(self, function: Callable[[Points, Points], Array], size: int) -> Array:
+        pairs = max(1, _PAIR_BUDGET // size)
+        width = min(self.shape[1], max(math.isqrt(pairs), pairs // self.shape[0]))
+
+        def band(a: Points) -> Array:
+            return map_rows(lambda b: function(a, b).T, self.b, width).T
+
+        return map_rows(band, self.a, pairs // width)
+
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         return distances.sum_over_features(term, *self.vectors(), scale)
 
@@ -149,6 +188,13 @@ class MatchedPairs(Pairs):
 
     def map(self, function: Callable[[PyTree, PyTree], Array]) -> Array:
         return jax.vmap(function)(self.a.inputs, self.b.inputs)
+
+    def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
+        return matches.matched_products(u, v)
+
+    def blocks(self, function: Callable[[Points, Points], Array], size: int) -> Array:
+        each = jax.vmap(lambda pair: function(*take(pair, None))[0, 0])
+        return map_rows(each, (self.a, self.b), max(1, _PAIR_BUDGET // size))
 
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         x, y = self.vectors()

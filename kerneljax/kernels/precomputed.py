@@ -1,6 +1,6 @@
 """A kernel whose values were computed elsewhere."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from kerneljax.core.arrays import is_traced
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import as_rows
 from kerneljax.kernels.base import TileKernel
+from kerneljax.kernels.domains import indices
 from kerneljax.kernels.pairs import Pairs, as_vectors
 
 
@@ -42,28 +43,8 @@ class Precomputed(TileKernel):
         object.__setattr__(self, "matrix", matrix)
 
     def prepare(self, X: PyTree) -> Array:
-        numbers = as_vectors(X)
-        if numbers.shape[1] != 1:
-            raise ValueError(
-                f"X has shape {numbers.shape}, but the inputs of a Precomputed kernel are row "
-                f"numbers of its matrix of shape {self.matrix.shape}, such as np.arange(n)."
-            )
-        if not is_traced(numbers):
-            values = np.asarray(numbers)[:, 0]
-            if len(bad := values[~self._is_row(values)]):
-                raise ValueError(
-                    f"X holds {bad[0]:g}, but the inputs of a Precomputed kernel are row numbers "
-                    f"of its matrix, from 0 to {len(self.matrix) - 1}. The matrix must cover the "
-                    "points to predict too."
-                )
-        return numbers[:, 0]
-
-    def _is_row(self, numbers: Any) -> Any:
-        return (numbers >= 0) & (numbers < len(self.matrix)) & (numbers % 1 == 0)
+        return indices(X, len(self.matrix), self, "row").astype(self.matrix.dtype)
 
     def evaluate(self, pairs: Pairs) -> Array:
-        def checked(numbers: Array) -> Array:
-            return jnp.where(self._is_row(numbers), numbers, len(self.matrix)).astype(jnp.int32)
-
-        i, j = pairs.spread(checked(pairs.a.prepared), checked(pairs.b.prepared))
+        i, j = pairs.spread(pairs.a.prepared.astype(jnp.int32), pairs.b.prepared.astype(jnp.int32))
         return self.matrix.at[i, j].get(mode="fill", fill_value=jnp.nan)

@@ -1,15 +1,14 @@
 """Kernels of the difference of two points. All have unit variance."""
 
 import abc
-import functools
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, safe_sqrt, weighted_variance
-from kerneljax.core.fields import Constraint, Parameter, positive, static
+from kerneljax.core.arrays import float_dtype, weighted_variance
+from kerneljax.core.fields import Constraint, Parameter, positive
 from kerneljax.core.module import Fixed, as_parameter
 from kerneljax.kernels.base import DataScale, TileKernel
 from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
@@ -28,7 +27,9 @@ def per_feature(name: str, value: Array, X: PyTree) -> Array:
     return value
 
 
-class _Lengthscaled(TileKernel):
+class Lengthscaled(TileKernel):
+    """A kernel with one lengthscale, or one for each feature."""
+
     lengthscale: Parameter = positive(default=1.0, max_ndim=1)
 
     def _lengthscale_for(self, X: PyTree) -> Array:
@@ -46,7 +47,7 @@ class _Lengthscaled(TileKernel):
         )
 
 
-class Stationary(_Lengthscaled):
+class Stationary(Lengthscaled):
     """A function of $r = |(x - y) / \\ell|$, with one lengthscale $\\ell$ or one for each feature.
 
     A subclass defines `profile`, and gets the fast and accurate distances of the built-in kernels.
@@ -118,48 +119,6 @@ class RBF(SmoothStationary):
         return jnp.ones(n, float_dtype())
 
 
-class Matern(Stationary):
-    """The Matern kernel of order `nu` = 1/2, 3/2 or 5/2. With $s = \\sqrt{2 \\nu} r$, these are
-    $e^{-s}$, $(1 + s) e^{-s}$ and $(1 + s + s^2 / 3) e^{-s}$.
-
-    >>> print(f"{kj.Matern(1.0, nu=1.5).pair([0, 0], [0.3, 0.4]):.6f}")
-    0.784888
-    """
-
-    nu: float = static(2.5)
-
-    def validate(self) -> None:
-        if self.nu not in (0.5, 1.5, 2.5):
-            raise ValueError(f"nu must be 0.5, 1.5 or 2.5, not {self.nu!r}.")
-
-    @property
-    def is_rough(self) -> bool:
-        return self.nu < 1
-
-    def profile(self, r2: Array) -> Array:
-        u = 2 * float(self.nu) * r2
-        return _matern(int(self.nu), u) if self.nu > 1 else decay(-safe_sqrt(u))
-
-    def frequency_scales(self, key: Array, n: int) -> Array:
-        # The spectrum is Student's t with 2 nu degrees of freedom.
-        return jnp.mean(random.normal(key, n, int(2 * self.nu)) ** 2, axis=1) ** -0.5
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _matern(order: int, u: Array) -> Array:
-    """The Matern kernel of `nu = order + 1/2`, in `u = s^2`."""
-    s = safe_sqrt(u)
-    return (1 + s if order == 1 else 1 + s + u / 3) * decay(-s)
-
-
-@_matern.defjvp
-def _(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The slope in u is the kernel one order down. Going through the root would lose it at zero.
-    (u,), (du,) = primals, tangents
-    slope = -_matern(1, u) / 6 if order == 2 else -decay(-safe_sqrt(u)) / 2
-    return _matern(order, u), slope * du
-
-
 class RationalQuadratic(SmoothStationary):
     """A scale mixture of RBF kernels: $(1 + r^2 / 2\\alpha)^{-\\alpha}$.
 
@@ -177,7 +136,7 @@ class RationalQuadratic(SmoothStationary):
         return jnp.exp(random.log_gamma(key, self.alpha, n) / 2) / jnp.sqrt(self.alpha)
 
 
-class Laplacian(_Lengthscaled):
+class Laplacian(Lengthscaled):
     """$\\exp(-\\sum_d |x_d - y_d| / \\ell_d)$. For the Euclidean distance, use `Matern(nu=0.5)`.
 
     >>> print(f"{kj.Laplacian(2.0).pair([0, 0], [1, 1]):.4f}")
@@ -188,6 +147,10 @@ class Laplacian(_Lengthscaled):
     def from_gamma(cls, gamma: Any) -> Self:
         """$\\exp(-\\gamma |x - y|_1)$, as scikit-learn writes it."""
         return cls(_from_gamma(gamma, lambda gamma: 1 / gamma))
+
+    @property
+    def has_kink(self) -> bool:
+        return True
 
     def evaluate(self, pairs: Pairs) -> Array:
         # Unlike abs, x sign(x) has slope 0 at 0, so that a point does not push on itself.

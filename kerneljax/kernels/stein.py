@@ -11,10 +11,9 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import as_columns, central_row, float_dtype
 from kerneljax.core.fields import data
 from kerneljax.kernels.algebra import Scaled, Sum
-from kerneljax.kernels.base import Kernel, TileKernel, check_kernel_type
-from kerneljax.kernels.discrepancy import Energy
+from kerneljax.kernels.base import Kernel, TileKernel, check_kernel_type, check_no_kink
 from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
-from kerneljax.kernels.stationary import Laplacian, Matern, Stationary, per_feature
+from kerneljax.kernels.stationary import Stationary, per_feature
 
 
 class Stein(TileKernel):
@@ -36,11 +35,7 @@ class Stein(TileKernel):
         check_kernel_type(self.kernel)
         if not callable(self.score):
             raise TypeError(f"score must be a function of one point, not {self.score!r}.")
-        if _has_kink(self.kernel):
-            raise ValueError(
-                f"A Stein kernel needs a differentiable base, but {self.kernel!r} has a kink at "
-                "zero distance. Use kj.InverseMultiquadric."
-            )
+        check_no_kink(self.kernel, "Stein", "kj.InverseMultiquadric")
 
     def prepare(self, X: PyTree) -> PyTree:
         shape = as_vectors(X).shape
@@ -59,13 +54,6 @@ class Stein(TileKernel):
 
     def evaluate(self, pairs: Pairs) -> Array:
         return _stein(self.kernel, pairs if self.units is None else pairs.mapped())
-
-
-def _has_kink(kernel: Any) -> bool:
-    if isinstance(kernel, Laplacian | Energy) or (isinstance(kernel, Matern) and kernel.nu <= 1):
-        return True
-    is_part = lambda node: node is not kernel and isinstance(node, Kernel)  # noqa: E731
-    return any(map(_has_kink, filter(is_part, jax.tree.leaves(kernel, is_leaf=is_part))))
 
 
 def _stein(kernel: Kernel, pairs: Pairs) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
 from kerneljax.core.arrays import central_row, dot, epsilon, float_dtype, n_rows, take
+from kerneljax.core.encoded import concatenate_rows
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows, as_weights, check_same_features, shape_of
 from kerneljax.kernels.algebra import Scaled, Sum
@@ -46,7 +47,7 @@ class Sample(NamedTuple):
 
 
 def pooled(samples: Sequence[Sample]) -> Sample:
-    values = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(s.values for s in samples))
+    values = concatenate_rows([sample.values for sample in samples])
     if all(sample.weights is None for sample in samples):
         return Sample(values, None)
     return Sample(values, jnp.concatenate([sample.mass() for sample in samples]))

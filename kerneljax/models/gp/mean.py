@@ -8,10 +8,13 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import float_dtype, n_rows, take
 from kerneljax.core.functions import capture
+from kerneljax.kernels.derivative import Derivatives
 
 
 def mean_at(mean: Any, X: PyTree, outputs: tuple[int, ...] | None = None) -> Array:
     """The mean at each row, `(n, *outputs)`. With no `outputs`, the mean itself decides them."""
+    if isinstance(X, Derivatives):
+        return X.of(lambda points: mean_at(mean, points, outputs))
     n = n_rows(X)
     if callable(mean):
         values = jnp.asarray(jax.vmap(mean)(X), float_dtype())

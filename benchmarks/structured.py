@@ -1,0 +1,107 @@
+"""String and graph kernels, from raw inputs to the Gram matrix, against GraKeL and strkernels.
+
+Name `speed` or `accuracy` as an argument to run only that.
+"""
+
+import sys
+
+import grakel
+import numpy as np
+import strkernels
+from sklearn.model_selection import StratifiedKFold
+from sklearn.svm import SVC
+
+import kerneljax as kj
+from benchmarks.timing import dataset, duration, fact, header, once, row, seconds
+
+
+def for_grakel(graphs):
+    both_ways = lambda edges: {(u, v) for edge in edges for u, v in (edge, edge[::-1])}
+    return [[both_ways(g["edges"]), dict(enumerate(g["node_labels"]))] for g in graphs]
+
+
+def compare(work, ours, name, peer, target):
+    first, _ = once(ours)
+    time, K = seconds(ours, warm=False)
+    theirs, expected = once(peer)
+    gap = np.abs(K - expected).max() / np.abs(expected).max()
+    row(work, time, {name: theirs}, target, f"within {gap:.0e}; first call {duration(first)}")
+
+
+def speed():
+    header("String and graph kernels, encoding included")
+    graphs = dataset("nci1.jsonl.gz").to_dict("records")
+    # GraKeL counts a node that has no edge in one of its kernels, and not in the other.
+    graphs = [g for g in graphs if len({u for e in g["edges"] for u in e}) == len(g["node_labels"])]
+    given, strings = for_grakel(graphs), dataset("splice.csv").sequence.to_numpy(str)
+    compare(
+        f"Weisfeiler-Lehman, depth 5, {len(graphs):,} of NCI1",
+        lambda: kj.WeisfeilerLehman(5)(kj.encode_graphs(graphs)),
+        "GraKeL",
+        lambda: grakel.WeisfeilerLehman(n_iter=5).fit_transform(given),
+        3,
+    )
+    compare(
+        f"shortest path, {len(graphs):,} of NCI1",
+        lambda: kj.ShortestPath()(kj.encode_graphs(graphs, paths=True)),
+        "GraKeL",
+        lambda: grakel.ShortestPath().fit_transform(given),
+        3,
+    )
+    compare(
+        "3-mer spectrum, splice",
+        lambda: kj.Spectrum(3)(kj.encode_strings(strings)),
+        "strkernels",
+        lambda: strkernels.SpectrumStringKernel(order=3, normalizer=None)(strings, strings),
+        50,
+    )
+    # strkernels adds up the lengths from 1, which costs the same as the longest alone.
+    few, peer = strings[:500], strkernels.SubsequenceStringKernel
+    shorter = peer(maxlen=2, ssk_lambda=0.5, normalizer=None)(few, few)
+    compare(
+        "subsequences of length 3, 500 of splice",
+        lambda: kj.Subsequence(3, 0.5)(kj.encode_strings(few)),
+        "strkernels",
+        lambda: peer(maxlen=3, ssk_lambda=0.5, normalizer=None)(few, few) - shorter,
+        2,
+    )
+
+
+def nested_accuracy(matrices, y, costs, repeats, inner_folds):
+    """10-fold accuracy, with the matrix and C chosen on the training folds."""
+
+    def score(K, C, train, test):
+        machine = SVC(C=C, kernel="precomputed").fit(K[np.ix_(train, train)], y[train])
+        return machine.score(K[np.ix_(test, train)], y[test])
+
+    scores = []
+    for seed in range(repeats):
+        for train, test in StratifiedKFold(10, shuffle=True, random_state=seed).split(y, y):
+            splits = StratifiedKFold(5, shuffle=True, random_state=0).split(train, y[train])
+            splits = [(train[a], train[b]) for a, b in splits][:inner_folds]
+            choices = [(K, C) for K in matrices for C in costs]
+            best = max(choices, key=lambda choice: sum(score(*choice, *s) for s in splits))
+            scores.append(score(*best, train, test))
+    return np.mean(scores)
+
+
+def accuracy():
+    header("Graph classification, against Shervashidze et al. (2011)")
+    for name, published, repeats, inner_folds, depths in [
+        ("mutag.jsonl", (82.05, 87.28), 10, 5, range(11)),
+        ("nci1.jsonl.gz", (82.19, 73.47), 1, 1, (2, 6, 10)),
+    ]:
+        table = dataset(name)
+        X, y = kj.encode_graphs(table.to_dict("records"), paths=True), table.label.to_numpy()
+        by_depth = [kj.WeisfeilerLehman(10, np.arange(11) <= depth) for depth in depths]
+        kernels = {"Weisfeiler-Lehman": by_depth, "shortest path": [kj.ShortestPath()]}
+        for (label, choices), expected in zip(kernels.items(), published, strict=True):
+            matrices = [np.asarray(k(X), float) for k in choices]
+            matrices = [K / K.diagonal().mean() for K in matrices]
+            found = nested_accuracy(matrices, y, (1, 10, 100, 1000), repeats, inner_folds)
+            fact(f"{label}, {name.partition('.')[0]}", f"{found:.2%}", f"{expected}%")
+
+
+if __name__ == "__main__" and dataset("splice.csv") is not None:
+    for part in sys.argv[1:] or ("speed", "accuracy"):
+        {"speed": speed, "accuracy": accuracy}[part]()

@@ -1,0 +1,1 @@
+"""Kernels on strings, graphs and sets, and the encodings that they read."""

@@ -1,0 +1,132 @@
+"""Kernels on strings."""
+
+import functools
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import float_dtype
+from kerneljax.core.encoded import Encoded, as_items, padded, require
+from kerneljax.core.fields import Parameter, data, positive
+from kerneljax.core.inputs import check_count
+from kerneljax.kernels.base import TileKernel
+from kerneljax.kernels.pairs import Pairs, Points
+from kerneljax.linalg.matches import Counts, as_key, mix
+
+
+class Strings(Encoded):
+    """Strings, from `encode_strings`. `symbols` holds each code point plus one."""
+
+    symbols: Array = data()
+
+
+def encode_strings(strings: Iterable[str]) -> Strings:
+    """Strings as inputs for `Spectrum` and `Subsequence`.
+
+    There is no vocabulary, so batches that are encoded apart go together, whatever they hold.
+
+    >>> X = kj.encode_strings(["GATTACA", "TAG", ""])
+    >>> len(X), len(X[:2])
+    (3, 2)
+    """
+    rows = []
+    for row, string in enumerate(as_items(strings, "strings")):
+        if not isinstance(string, str):
+            raise TypeError(f"strings must hold text, but has {string!r} in row {row}.")
+        rows.append(np.frombuffer(string.encode("utf-32-le", "surrogatepass"), "<u4") + 1)
+    return Strings(padded(rows))
+
+
+class Spectrum(TileKernel):
+    """$\\sum_u c_u(x) c_u(y)$, where $c_u$ counts the substring $u$, of `length` symbols.
+
+    The time is in proportion to the substrings that are shared, not to those that could be.
+
+    >>> print(kj.Spectrum(2)(kj.encode_strings(["abab", "bab", ""])))
+    [[5. 3. 0.]
+     [3. 2. 0.]
+     [0. 0. 0.]]
+    """
+
+    length: int = 3
+
+    def validate(self) -> None:
+        check_count(self.length, "length")
+
+    def prepare(self, X: PyTree) -> Counts:
+        symbols = require(X, Strings, self, "encode_strings").symbols.astype(np.uint32)
+        shifted, width = jnp.pad(symbols, ((0, 0), (0, self.length))), symbols.shape[1]
+        windows = [shifted[:, i : i + width, None] for i in range(self.length)]
+        keys = as_key(functools.reduce(mix, windows, np.uint32(0)))
+        return Counts(keys, (windows[-1][..., 0] > 0).astype(float_dtype()))
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        return pairs.sparse_inner(pairs.a.prepared, pairs.b.prepared)
+
+
+class Subsequence(TileKernel):
+    """The gap-weighted kernel of Lodhi et al. (2002): $\\sum_u \\phi_u(x) \\phi_u(y)$.
+
+    $\\phi_u$ sums $\\text{decay}^\\text{span}$ over the places where $u$, of `length` symbols,
+    occurs with gaps allowed. A pair takes O(length |x| |y|) time. It is usually normalised.
+
+    >>> X = kj.encode_strings(["science is organized knowledge", "wisdom is organized life"])
+    >>> print(f"{kj.Subsequence(3, decay=0.5).normalize()(X)[0, 1]:.4f}")
+    0.4785
+    """
+
+    length: int = 3
+    decay: Parameter = positive(default=0.5, max_ndim=0)
+
+    def validate(self) -> None:
+        check_count(self.length, "length")
+
+    def prepare(self, X: PyTree) -> Array:
+        return require(X, Strings, self, "encode_strings").symbols
+
+    def evaluate(self, pairs: Pairs) -> Array:
+        def block(a: Points, b: Points) -> Array:
+            x, y = lax.stop_gradient((a.prepared.T[:, :, None], b.prepared.T[:, None, :]))
+            return _subsequences(self.length, self.decay, x, y)
+
+        return pairs.blocks(block, 4 * self.length * pairs.b.prepared.shape[1])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _subsequences(length: int, decay: Array, x: Array, y: Array) -> Array:
+    """The dynamic programme, for positions on the first axis and pairs on the others.
+
+    `table[j][l]` sums the common subsequences of `l + 1` symbols in the two prefixes, each
+    weighted as if it ran on to their ends.
+    """
+    zero = jnp.zeros(jnp.broadcast_shapes(x.shape[1:], y.shape[1:]), decay.dtype)
+    zeros = [zero] * (length - 1)
+
+    def next_row(state: tuple, symbol: Array) -> tuple[tuple, None]:
+        def next_cell(state: tuple, cell: tuple) -> tuple[tuple, list[Array]]:
+            (total, runs, corner), (other, above) = state, cell
+            match = jnp.where((symbol == other) & (symbol > 0), decay**2, 0)
+            ending = [match, *(match * shorter for shorter in corner)]
+            runs = [decay * run + new for run, new in zip(runs, ending, strict=False)]
+            below = [decay * old + run for old, run in zip(above, runs, strict=True)]
+            return (total + ending[-1], runs, above), below
+
+        total, table = state
+        (row_total, *_), table = lax.scan(next_cell, (zero, zeros, zeros), (y, table))
+        return (total + row_total, table), None
+
+    table = [jnp.zeros((len(y), *zero.shape), zero.dtype)] * (length - 1)
+    return lax.scan(next_row, (zero, table), x)[0][0]
+
+
+@_subsequences.defjvp
+def _(length: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # Reverse mode would keep every cell of the table. There is one parameter, so go forward.
+    decay, x, y = primals
+    at = lambda decay: _subsequences.fun(length, decay, x, y)  # noqa: E731
+    value, slope = jax.jvp(at, (decay,), (jnp.ones_like(decay),))
+    return value, slope * tangents[0]
