@@ -48,7 +48,7 @@ def test_spectrum_counts_shared_substrings():
     close(kj.Spectrum(3).diag(X), expected.diagonal(), 0)
 
 
-@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("length", [1, 3, 5])
 def test_subsequence_is_the_sum_over_all_subsequences(length):
     def features(word, decay):
         found = Counter()
@@ -210,7 +210,7 @@ def test_models_take_them_and_predict_on_wider_batches():
         (lambda: kj.RBF()(kj.encode_strings(["a"])), "needs an array of inputs"),
         (lambda: kj.encode_strings(["a"])[1], "out of bounds"),
         (lambda: kj.encode_graphs([[(0, 1), (1, 1)]]), "has a loop at node 1"),
-        (lambda: kj.encode_graphs([[(0, 2)]], [[7, 7]]), "3 nodes but 2 node labels"),
+        (lambda: kj.encode_graphs([[(0, 2)]], [[7, 7]]), r"the edge \(0, 2\), but its 2 nodes"),
         (lambda: kj.encode_graphs([np.triu(np.ones((3, 3)), 1)]), "is not symmetric"),
         (lambda: kj.encode_graphs([0.5 - 0.5 * np.eye(3)]), "has weights"),
         (lambda: kj.encode_graphs([nx.DiGraph()]), "is directed"),

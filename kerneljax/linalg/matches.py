@@ -57,9 +57,22 @@ class _Index(NamedTuple):
 
     @staticmethod
     def of(entries: Counts) -> "_Index":
-        keys = jnp.where(entries.counts[..., None] != 0, as_hash(entries.keys), 0).reshape(-1, 2)
+        is_real = entries.counts.ravel() != 0
+        keys = jnp.where(is_real[:, None], as_hash(entries.keys).reshape(-1, 2), 0)
         place = jnp.arange(len(keys), dtype=np.int32)
-        first, second, origin = lax.sort((*keys.T, place), num_keys=2, is_stable=False)
+        # Sorting is most of the cost, so padding is put first, and left out if there is much.
+        order = lax.sort(place + is_real * np.int32(len(keys))) % len(keys)
+
+        def sort_from(start: int) -> list[Array]:
+            lanes = lax.sort((*keys[order[start:]].T, order[start:]), num_keys=2, is_stable=False)
+            return [
+                *(jnp.pad(x, (start, 0)) for x in lanes[:2]),
+                jnp.append(order[:start], lanes[2]),
+            ]
+
+        most = 2 * len(keys) // 3
+        is_sparse = jnp.sum(~is_real) >= most
+        first, second, origin = lax.cond(is_sparse, lambda: sort_from(most), lambda: sort_from(0))
         changes = jnp.append((first[1:] != first[:-1]) | (second[1:] != second[:-1]), True)
         end = lax.cummin(jnp.where(changes, place + 1, len(keys)), reverse=True)
         return _Index(first, second, origin, end)

@@ -2,13 +2,12 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
-from scipy import sparse
-from scipy.sparse.csgraph import shortest_path
 
 from kerneljax.core.encoded import Encoded, as_items, padded
 from kerneljax.core.fields import data
@@ -19,12 +18,13 @@ class Graph(NamedTuple):
     """One undirected graph on the host. `edges` has each once, as a row of two node numbers."""
 
     edges: np.ndarray
-    weights: np.ndarray
+    weights: list[float]
     labels: list[Hashable]
 
-    def adjacency(self) -> Any:
-        ends = np.concatenate([self.edges, self.edges[:, ::-1]]).T
-        return sparse.csr_array((np.tile(self.weights, 2), ends), (len(self.labels),) * 2)
+    def adjacency(self) -> np.ndarray:
+        A = np.zeros((len(self.labels),) * 2)
+        A[tuple(self.edges.T)] = self.weights
+        return A + A.T
 
 
 def read_graph(graph: Any, labels: Any = None, name: str = "graph", key: str = "label") -> Graph:
@@ -37,28 +37,33 @@ def read_graph(graph: Any, labels: Any = None, name: str = "graph", key: str = "
         if graph.is_directed() or graph.is_multigraph():
             raise ValueError(f"{name} is directed or a multigraph. Pass networkx.Graph(graph).")
         numbers = {node: number for number, node in enumerate(graph)}
-        triples = [(numbers[u], numbers[v], w) for u, v, w in graph.edges(data="weight", default=1)]
-        edges, weights = np.split(np.reshape(triples, (-1, 3)), [2], axis=1)
+        edges = [(numbers[u], numbers[v]) for u, v in graph.edges]
+        weights = [weight for *_, weight in graph.edges(data="weight", default=1)]
         labels = [label for _, label in graph.nodes(data=key)] if labels is None else labels
-        size, weights = len(numbers), weights[:, 0]
+        size = len(numbers)
     else:
-        edges, weights, size = _edges(graph.toarray() if sparse.issparse(graph) else graph, name)
+        edges, weights, size = _edges(graph.toarray() if hasattr(graph, "toarray") else graph, name)
     if size is None:
-        size = int(edges.max(initial=-1)) + 1 if labels is None else len(labels)
+        size = int(max(map(max, edges), default=-1)) + 1 if labels is None else len(labels)
     labels = [None] * size if labels is None else list(labels)
-    if len(labels) != size or edges.max(initial=-1) >= size:
-        nodes = max(size, int(edges.max(initial=-1)) + 1)
-        raise ValueError(f"{name} has {nodes} nodes but {len(labels)} node labels.")
-    low, high = np.sort(edges, axis=1).astype(int).T
-    if (low == high).any():
-        raise ValueError(f"{name} has a loop at node {low[low == high][0]}. Remove it.")
-    if not (weights > 0).all() or not np.isfinite(weights).all():
-        raise ValueError(f"{name} has an edge whose weight is not positive and finite.")
-    kept = np.unique(low * size + high, return_index=True)[1]
-    return Graph(np.stack([low, high], axis=1)[kept], weights[kept], labels)
+    if len(labels) != size:
+        raise ValueError(f"{name} has {size} nodes but {len(labels)} node labels.")
+    found = {(u, v) if u < v else (v, u): w for (u, v), w in zip(edges, weights, strict=True)}
+    for (u, v), weight in found.items():
+        if not 0 <= u < v < size or u % 1 or v % 1 or not 0 < weight < math.inf:
+            raise ValueError(f"{name} {_fault(u, v, weight, size)}.")
+    return Graph(np.array([*found], int).reshape(-1, 2), [*found.values()], labels)
 
 
-def _edges(graph: Any, name: str) -> tuple[np.ndarray, np.ndarray, int | None]:
+def _fault(u: float, v: float, weight: float, size: int) -> str:
+    if u == v:
+        return f"has a loop at node {u:g}. Remove it"
+    if not 0 < weight < math.inf:
+        return f"has an edge of weight {weight:g}, which must be positive and finite"
+    return f"has the edge ({u:g}, {v:g}), but its {size} nodes are numbered from 0"
+
+
+def _edges(graph: Any, name: str) -> tuple[list, list[float], int | None]:
     """The edges, their weights, and the number of nodes if the form tells it."""
     try:
         array = np.asarray(graph, float)
@@ -70,13 +75,11 @@ def _edges(graph: Any, name: str) -> tuple[np.ndarray, np.ndarray, int | None]:
     # Two edges look like a matrix too, but then have a node number on the diagonal.
     if is_adjacency and (len(array) != 2 or not array.diagonal().any()):
         edges = np.argwhere(np.triu(array))
-        return edges, array[tuple(edges.T)], len(array)
+        return edges.tolist(), array[tuple(edges.T)].tolist(), len(array)
     if array.shape[1:] != (2,):
         found = "is not symmetric" if is_square else f"has shape {array.shape}"
         raise ValueError(f"{name} must be an edge list or a symmetric matrix, but {found}.")
-    if not ((array >= 0) & (array % 1 == 0)).all():
-        raise ValueError(f"The edges of {name} must be pairs of node numbers, from 0.")
-    return array, np.ones(len(array)), None
+    return array.tolist(), [1] * len(array), None
 
 
 class Graphs(Encoded):
@@ -122,7 +125,7 @@ def encode_graphs(graphs: Iterable[Any], node_labels: Any = None, *, paths: bool
     read = []
     for row, (graph, labels) in enumerate(zip(graphs, node_labels, strict=True)):
         read.append(read_graph(graph, labels, f"Graph {row}", key))
-        if not hasattr(graph, "nodes") and (read[-1].weights != 1).any():
+        if not hasattr(graph, "nodes") and set(read[-1].weights) - {1}:
             raise ValueError(f"Graph {row} has weights, which these kernels ignore. Pass A != 0.")
     hashes = [
         np.frombuffer(b"".join(map(_digest, graph.labels)), "<u4").reshape(-1, 2) for graph in read
@@ -151,10 +154,20 @@ def _paths(graph: Graph, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not len(graph.edges):
         return np.zeros((0, 2), np.float32), np.zeros(0)
     kinds, kind = np.unique(hashes.view("<u8")[:, 0], return_inverse=True)
-    distances = shortest_path(graph.adjacency(), "D", unweighted=True)
-    u, v = np.nonzero((distances > 0) & (distances < np.inf))
+    distances = _distances(graph.adjacency() > 0)
+    u, v = np.nonzero(distances)
     shape = len(kinds), len(kinds), len(kind)
     triples = np.ravel_multi_index((kind[u], kind[v], distances[u, v].astype(int)), shape)
     triples, counts = np.unique(triples, return_counts=True)
     (first, last, distance), kinds = np.unravel_index(triples, shape), kinds[:, None].view("<u4")
     return as_key(mix(mix(kinds[first], kinds[last]), distance.astype(np.uint32)[:, None])), counts
+
+
+def _distances(is_edge: np.ndarray) -> np.ndarray:
+    """Between all nodes, and zero where there is no path: Seidel's (1995) halving by products."""
+    A = is_edge.astype(float)
+    within_two = (is_edge | (A @ A > 0)) & ~np.eye(len(A), dtype=bool)
+    if np.array_equal(within_two, is_edge):
+        return A
+    halves = _distances(within_two)
+    return 2 * halves - (halves @ A < halves * A.sum(axis=0))

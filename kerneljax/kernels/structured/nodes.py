@@ -24,7 +24,7 @@ class _Spectral(TileKernel):
     checks_inputs: ClassVar[bool] = True
 
     def _start(self, graph: Any, **parameters: Any) -> None:
-        A = read_graph(graph).adjacency().toarray()
+        A = read_graph(graph).adjacency()
         values, vectors = np.linalg.eigh(np.diag(A.sum(axis=1)) - A)
         parameters["eigenvalues"] = jnp.asarray(np.maximum(values, 0), float_dtype())
         parameters["eigenvectors"] = jnp.asarray(vectors, float_dtype())

@@ -9,13 +9,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype
+from kerneljax.core.arrays import float_dtype, inner
 from kerneljax.core.encoded import Encoded, as_items, padded, require
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import check_count
 from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.pairs import Pairs, Points
 from kerneljax.linalg.matches import Counts, as_key, mix
+
+# The most subsequences that are worth listing.
+_FEATURES = 1024
 
 
 class Strings(Encoded):
@@ -72,7 +75,8 @@ class Subsequence(TileKernel):
     """The gap-weighted kernel of Lodhi et al. (2002): $\\sum_u \\phi_u(x) \\phi_u(y)$.
 
     $\\phi_u$ sums $\\text{decay}^\\text{span}$ over the places where $u$, of `length` symbols,
-    occurs with gaps allowed. A pair takes O(length |x| |y|) time. It is usually normalised.
+    occurs with gaps allowed. A pair takes O(length |x| |y|) time, and far less if the alphabet
+    is as small as DNA's. It is usually normalised.
 
     >>> X = kj.encode_strings(["science is organized knowledge", "wisdom is organized life"])
     >>> print(f"{kj.Subsequence(3, decay=0.5).normalize()(X)[0, 1]:.4f}")
@@ -90,14 +94,39 @@ class Subsequence(TileKernel):
 
     def evaluate(self, pairs: Pairs) -> Array:
         def block(a: Points, b: Points) -> Array:
-            x, y = lax.stop_gradient((a.prepared.T[:, :, None], b.prepared.T[:, None, :]))
-            return _subsequences(self.length, self.decay, x, y)
+            return _subsequences(
+                self.length, self.decay, *lax.stop_gradient((a.prepared, b.prepared))
+            )
 
-        return pairs.blocks(block, 4 * self.length * pairs.b.prepared.shape[1])
+        widest = max(side.prepared.shape[1] for side in (pairs.a, pairs.b))
+        return pairs.blocks(block, 8 * self.length * widest)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _subsequences(length: int, decay: Array, x: Array, y: Array) -> Array:
+    """The kernel between the rows of `x` and `y`, by explicit features if they use few symbols."""
+    symbols, capacity = jnp.append(x, y), min(int((_FEATURES + 0.5) ** (1 / length)), 32)
+    following = lambda last, _: (jnp.min(symbols, where=symbols > last, initial=jnp.inf),) * 2  # noqa: E731
+    alphabet = lax.scan(following, jnp.zeros((), x.dtype), length=capacity + 1)[1]
+    return lax.cond(
+        alphabet[-1] == jnp.inf,
+        lambda: inner(*(_features(length, decay, z.T[..., None] == alphabet[:-1]) for z in (x, y))),
+        lambda: _by_table(length, decay, x.T[:, :, None], y.T[:, None, :]),
+    )
+
+
+def _features(length: int, decay: Array, is_symbol: Array) -> Array:
+    """The weight of every subsequence in each string, from `(positions, strings, alphabet)`."""
+    ending = letters = decay * is_symbol
+    for level in range(1, length):
+        before = lax.scan(lambda sofar, new: (decay * sofar + new, sofar), 0 * ending[0], ending)[1]
+        longer = "psu,psc->" + ("suc" if level == length - 1 else "psuc")
+        ending = jnp.einsum(longer, before, letters, precision="highest")
+        ending = ending.reshape(*ending.shape[:-2], -1)
+    return ending if length > 1 else ending.sum(axis=0)
+
+
+def _by_table(length: int, decay: Array, x: Array, y: Array) -> Array:
     """The dynamic programme, for positions on the first axis and pairs on the others.
 
     `table[j][l]` sums the common subsequences of `l + 1` symbols in the two prefixes, each
