@@ -3,6 +3,7 @@
 from kerneljax import testing
 from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError, Status
 from kerneljax.core.fields import data, interval, positive, static
+from kerneljax.core.inputs import shard_rows
 from kerneljax.core.module import Module, fixed
 from kerneljax.core.parameters import parameter_table, unconstrain
 from kerneljax.features.base import FeatureMap
@@ -144,6 +145,7 @@ __all__ = [
     "nystrom_features",
     "parameter_table",
     "positive",
+    "shard_rows",
     "squared_distance",
     "static",
     "testing",

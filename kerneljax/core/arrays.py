@@ -51,6 +51,16 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def padded(array: Array, multiple: int, axis: int = 0, *, zeros: bool = False) -> Array:
+    """Lengthened to a multiple of `multiple`, with zeros or with copies of the last row."""
+    if not (extra := -array.shape[axis] % multiple):
+        return array
+    last = jax.lax.slice_in_dim(array, -1, None, axis=axis)
+    shape = (*array.shape[:axis], extra, *array.shape[axis + 1 :])
+    filler = jnp.zeros(shape, array.dtype) if zeros else jnp.broadcast_to(last, shape)
+    return jnp.concatenate([array, filler], axis)
+
+
 def by_row(values: Array, like: Array) -> Array:
     """Shape one value a row so that it broadcasts against the rows of `like`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import USE_X64, by_row, float_dtype, is_float, is_traced, n_rows
 from kerneljax.core.failure import NumericalError
+from kerneljax.core.mesh import is_finite, on_host, settled
 
 
 class Rows(NamedTuple):
@@ -78,8 +80,9 @@ def as_values(values: Any, name: str, rows: Rows, *, max_ndim: int = 2) -> Array
     cast = _cast(array, name, rows.mask)
     # Models subtract the mean from their targets, so those need their variation intact.
     if name == "y" and not is_traced((array, rows.mask)) and array.dtype != cast.dtype:
-        kept = slice(None) if rows.mask is None else np.asarray(rows.mask)
-        exact, error = array[kept].astype(np.float64), array[kept] - cast[kept].astype(np.float64)
+        kept = slice(None) if rows.mask is None else on_host(rows.mask)
+        exact = on_host(array)[kept].astype(np.float64)
+        error = exact - on_host(cast)[kept]
         if len(exact) and np.any(error.std(0) > 0.05 * exact.std(0) + 1e-12 * np.abs(exact).max(0)):
             raise NumericalError(
                 f"{name} varies too little for its size to survive the cast to float32. Subtract "
@@ -97,21 +100,60 @@ def as_weights(weights: Any, name: str, rows: Rows) -> Array | None:
     values = as_values(weights, name, rows, max_ndim=1)
     if is_traced(values):
         return values * jnp.where(values < 0, jnp.nan, 1)
-    if (smallest := np.min(np.asarray(values))) < 0:
+    if (smallest := np.min(on_host(values))) < 0:
         raise ValueError(f"{name} must be non-negative, but its least entry is {smallest:g}.")
     return values
+
+
+def shard_rows(mesh: Mesh, *arrays: Any) -> tuple[Array, ...]:
+    """Arrays from the host, split by rows over all devices of `mesh`, and last a mask of the rows.
+
+    JAX needs equal shares, so the arrays are padded with zeros: pass the mask on as `mask=`. Every
+    process gives the same arrays. They may be memory-mapped, and each reads only its own rows.
+
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    >>> X, y, mask = kj.shard_rows(mesh, [0, 1, 2], [0, 1, 0])
+    >>> print(f"{kj.GP(kj.RBF(), 0.25).log_marginal_likelihood(X, y, mask=mask):.4f}")
+    -3.5046
+    """
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a mesh, as from jax.make_mesh, not {type(mesh).__name__}.")
+    sources = [on_host(_as_numbers(array, f"array {i}")) for i, array in enumerate(arrays)]
+    shapes = [source.shape for source in sources]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0] or not shapes[0][0]:
+        raise ValueError(f"The arrays must have the same, nonzero number of rows, not {shapes}.")
+    n, sharding = shapes[0][0], NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    share = -(-n // mesh.size)
+
+    def place(name: str, source: np.ndarray) -> Array:
+        def read(index: Any) -> np.ndarray:
+            exact = source[index[0]]
+            cast = np.zeros(
+                (share, *source.shape[1:]), bool if exact.dtype == bool else float_dtype()
+            )
+            cast[: len(exact)] = exact
+            values = cast[: len(exact)]
+            if exact.size and exact.dtype != cast.dtype:
+                kept = np.isfinite(values).reshape(len(exact), -1).all(axis=1)
+                check_cast_against(Rows(name, values, kept, None, [_rounding(exact, values, kept)]))  # pyright: ignore
+            return cast
+
+        return jax.make_array_from_callback((share * mesh.size, *source.shape[1:]), sharding, read)
+
+    placed = [place(f"array {i}", source) for i, source in enumerate(sources)]
+    return *placed, place("mask", np.broadcast_to(True, n))
 
 
 def check_cast_against(rows: Rows, length: Any = None) -> None:
     """Raise if the cast moved rows apart by much of `length`, by default each feature's spread."""
     if rows.rounding is None or is_traced((rows.values, length)):
         return
-    kept = slice(None) if rows.mask is None else np.asarray(rows.mask)
+    kept = slice(None) if rows.mask is None else on_host(rows.mask)
     for leaf, error in zip(jax.tree.leaves(rows.values), rows.rounding, strict=True):
         if error is not None:
             moved = np.ptp(error[kept], axis=0)
             scale = (
-                np.asarray(leaf, np.float64)[kept].std(axis=0)
+                on_host(leaf)[kept].std(axis=0, dtype=np.float64)
                 if length is None
                 else np.asarray(length)
             )
@@ -170,7 +212,7 @@ def _is_array_like(X: Any) -> bool:
 def _as_numbers(values: Any, name: str) -> Any:
     """A NumPy array of the dtype given, or a JAX array if `values` is one or is traced."""
     if isinstance(values, jax.Array) or is_traced(values):
-        array = jnp.asarray(values)
+        array = settled(jnp.asarray(values))
     elif hasattr(values, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     elif isinstance(values, np.ma.MaskedArray):
@@ -195,7 +237,7 @@ def _as_mask(mask: Any, name: str, of: str, shape: tuple[int, ...]) -> Any:
     array = _as_numbers(mask, name)
     if array.shape != shape[:1]:
         raise ValueError(f"{name} has shape {array.shape} but {of} has shape {shape}.")
-    if array.dtype != bool and not is_traced(array) and not np.isin(array, (0, 1)).all():
+    if array.dtype != bool and not is_traced(array) and not np.isin(on_host(array), (0, 1)).all():
         raise ValueError(f"{name} must hold True or False for each row.")
     return array.astype(bool)
 
@@ -207,13 +249,14 @@ def _cast(array: Any, name: str, mask: Any) -> Any:
         cast = array if is_ready and not array.weak_type else array.astype(float_dtype())
     if is_traced((cast, mask)):
         return cast
-    finite = np.isfinite(np.asarray(cast))
+    finite = is_finite(cast)
     if finite.all():
         return cast
-    bad = ~finite.reshape(len(cast), -1).all(axis=1) & (True if mask is None else np.asarray(mask))
+    bad = ~on_host(finite.reshape(len(cast), -1).all(axis=1))
+    bad &= True if mask is None else on_host(mask)
     if bad.any():
         row = int(np.argmax(bad))
-        if np.isfinite(np.asarray(array)[row]).all():
+        if is_finite(array)[row].all():
             raise NumericalError(f"Row {row} of {name} overflows float32. {USE_X64}")
         raise ValueError(f"{name} has NaN or infinity in {bad.sum()} rows, first in row {row}.")
     return cast
@@ -223,12 +266,12 @@ def _rounding(exact: Any, cast: Any, mask: Any) -> np.ndarray | None:
     """What the cast lost, or None if that is small in itself and beside the points' spacing."""
     if is_traced((exact, cast)) or exact.dtype == cast.dtype or cast.dtype != np.float32:
         return None
-    exact = np.asarray(exact, np.float64)
-    kept = np.ones(len(exact), bool) if mask is None else np.asarray(mask)
+    exact = np.asarray(on_host(exact), np.float64)
+    kept = np.ones(len(exact), bool) if mask is None else on_host(mask)
     if not kept.any():
         return None
     with np.errstate(invalid="ignore"):
-        error = np.where(by_row(kept, exact), exact - np.asarray(cast), 0)  # pyright: ignore
+        error = np.where(by_row(kept, exact), exact - on_host(cast), 0)  # pyright: ignore
     spacing = np.ptp(exact[kept], axis=0) / kept.sum()
     harmless = np.abs(error).max(axis=0) <= np.minimum(1e-6, 1e-3 * spacing)
     return None if np.all(harmless) else error.astype(np.float32)
@@ -239,7 +282,10 @@ def _fill_masked(values: PyTree, mask: Array) -> PyTree:
     """Overwrite masked rows with a kept one, where any kernel and its gradient are finite."""
 
     def fill(leaf: Array) -> Array:
-        filler = jnp.nan_to_num(jax.lax.stop_gradient(leaf[jnp.argmax(mask)]), posinf=0, neginf=0)
+        # To index sharded rows by a traced number, XLA would gather them all.
+        is_first = by_row(jnp.arange(len(mask)) == jnp.argmax(mask), leaf)
+        first = jnp.sum(jax.lax.stop_gradient(leaf), 0, where=is_first).astype(leaf.dtype)
+        filler = jnp.nan_to_num(first, posinf=0, neginf=0)
         return jnp.where(by_row(mask, leaf), leaf, filler)
 
     return jax.tree.map(fill, values)

@@ -1,6 +1,6 @@
 """The last step before compiled code: fitting a kernel to the checked inputs that it will see."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from kerneljax.core.arrays import USE_X64, is_traced, safe_divide, safe_sqrt, ta
 from kerneljax.core.failure import NumericalError
 from kerneljax.core.functions import capture
 from kerneljax.core.inputs import Rows
+from kerneljax.core.mesh import on_host
 
 K = TypeVar("K")
 
@@ -31,7 +32,8 @@ def admit(kernel: K, *inputs: Rows) -> K:
     is_picky = lambda node: getattr(node, "checks_inputs", False)  # noqa: E731
     for rows in inputs:
         if any(map(is_picky, jax.tree.leaves(kernel, is_leaf=is_picky))):
-            kernel.points(rows.values)  # outside compiled code, `prepare` can see the values
+            # Outside compiled code, `prepare` can see the values.
+            cast(Any, kernel).points(rows.values)
         if rows.rounding is not None and not is_traced((kernel, rows.values)):
             _check_cast(kernel, rows, rows.rounding)
     return kernel
@@ -42,7 +44,7 @@ def _check_cast(kernel: Any, rows: Rows, rounding: list[np.ndarray | None]) -> N
     errors = np.concatenate(sizes, axis=1)
     badness = np.sum(errors / np.maximum(errors.max(axis=0), 1e-30), axis=1)
     worst = np.resize(np.argsort(-badness)[:_SAMPLE], _SAMPLE)
-    sample = jax.tree.map(lambda leaf: np.asarray(leaf)[worst], rows.values)
+    sample = jax.tree.map(lambda leaf: on_host(leaf)[worst], rows.values)
     change = _sensitivity(kernel, sample, take(rounding, worst))
     if not is_traced(change) and change > 1e-3:
         raise NumericalError(

@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, inner, n_rows
 from kerneljax.linalg import distances
-from kerneljax.linalg.tiles import map_rows
+from kerneljax.linalg.tiles import map_blocks
 
 # The most numbers that an intermediate of a user's `pair` should hold, if it is as big as a point.
 _PAIR_BUDGET = 2**21
@@ -124,7 +124,7 @@ class AllPairs(Pairs):
             return jax.vmap(lambda y: function(x, y))(self.b.inputs)
 
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.b.inputs))
-        return map_rows(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
+        return map_blocks(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
 
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         return distances.sum_over_features(term, *self.vectors(), scale)

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, float_dtype, inner, n_rows
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.sharding import Side, devices_of, window
 from kerneljax.linalg.tiles import even_size, sum_rows
 
 # The blocks that are added up before they join the total, which keeps float32 sums accurate.
@@ -26,14 +27,20 @@ def stream(
     rows that it repeats and 1 for the others. Rows that count 0 must add nothing.
     """
     n, most = n_rows(rows), most or tuning().tile
+    if devices := devices_of(rows):
+
+        def counted(block: Side, counts: Array) -> PyTree:
+            return function(block[0], counts * block[1])
+
+        return devices.sum(lambda own: stream(counted, own, most), (rows, jnp.ones(n, bool)))
     if n <= most:
         return function(rows, jnp.ones(n, float_dtype()))
     size = even_size(n, most)
 
     def visit(starts: Array, is_real: Array) -> PyTree:
         start = jnp.minimum(starts[0], n - size)
-        block = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows)
-        return function(block, is_real[0] * (start + jnp.arange(size) >= starts[0]))
+        counts = is_real[0] * (start + jnp.arange(size) >= starts[0])
+        return function(window(rows, start, size), counts)
 
     starts = jnp.asarray(np.arange(math.ceil(n / size)) * size)
     is_real = jnp.ones(len(starts), float_dtype())

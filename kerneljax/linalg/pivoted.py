@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, take
 from kerneljax.linalg.roots import left_inverse
+from kerneljax.linalg.sharding import devices_of
 from kerneljax.linalg.tiles import Tile, map_rows
 
 _ROUND, _POOL = 64, 256
@@ -56,7 +57,8 @@ def pivoted_cholesky(
         order, corner = _eliminate(block, chance, negligible[pool], is_free[pool], width, order_key)
 
         chosen, is_used = pool[order], jnp.diagonal(corner) > 0
-        rows = map_rows(lambda some: tile(some, take(points, chosen)), points, 2**14).T
+        landmarks = take(points, chosen)
+        rows = map_rows(lambda some: tile(some, landmarks), points, 2**14).T
         rows = jnp.where(is_used[:, None] & mask, rows - dot(known[:, order].T, factor), 0)
         inverse = left_inverse(corner + jnp.diag(~is_used))
         rows = dot(inverse * is_used[:, None], rows)
@@ -67,7 +69,9 @@ def pivoted_cholesky(
         ), is_free.at[chosen].set(False)
 
     size = rounds * width
-    empty = LowRank(jnp.zeros((size, n), dtype), jnp.zeros(size, "int32"), diagonal * mask)
+    factor, devices = jnp.zeros((size, n), dtype), devices_of(points)
+    factor = factor if devices is None else devices.spread(factor, axis=1)
+    empty = LowRank(factor, jnp.zeros(size, "int32"), diagonal * mask)
     factor, pivots, residual = jax.lax.fori_loop(0, rounds, extend, (empty, mask))[0]
     return LowRank(factor[:rank], pivots[:rank], residual + jnp.sum(factor[rank:] ** 2, axis=0))
 

@@ -10,6 +10,7 @@ from kerneljax.core.module import Module
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.pivoted import pivoted_cholesky
 from kerneljax.linalg.roots import left_inverse, singular_root
+from kerneljax.linalg.sharding import Transposed
 from kerneljax.linalg.solver import System
 
 
@@ -40,11 +41,11 @@ class Preconditioner(Module):
         diagonal = jnp.maximum(system.noise + weighted_mean(residual, mask), floor)
         diagonal = jnp.where(mask & (diagonal != 0), diagonal, 1)
 
-        def term(index: Array, counts: Array) -> Array:
-            block = jax.lax.dynamic_slice_in_dim(factor, index[0], len(index), axis=1)
-            return inner(block * (counts / diagonal[index]), block)
+        def term(rows: tuple[Array, Transposed], counts: Array) -> Array:
+            diagonal, (F,) = rows
+            return inner(F * (counts / diagonal), F)
 
-        gram = stream(term, jnp.arange(len(mask)))
+        gram = stream(term, (diagonal, Transposed(factor)))
         # A unit diagonal, so that any jitter is small beside every entry.
         unit = jax.lax.rsqrt(1 + jnp.diagonal(gram))
         core = singular_root((jnp.eye(rank) + gram) * unit * unit[:, None]).inverse * unit
@@ -80,18 +81,17 @@ class Preconditioner(Module):
         is_used, eye = jnp.diagonal(corner) > 0, jnp.eye(len(corner), dtype=corner.dtype)
         corner = jnp.where(is_used[:, None] & is_used, corner, eye)
         W = left_inverse(corner) * is_used
-        landmarks = take(system.points, pivots)
-        exact, sampled = dot(self.core, W).T, dot(W.T, dot(self.factor, V)) / V.shape[1]
+        tile, core, landmarks = system.tile, self.core, take(system.points, pivots)
+        exact, sampled = dot(core, W).T, dot(W.T, dot(self.factor, V)) / V.shape[1]
 
         def term(rows: tuple, counts: Array) -> tuple[Array, Array]:
-            index, points, noise, diagonal, mask, v = rows
-            F = jax.lax.dynamic_slice_in_dim(self.factor, index[0], len(index), axis=1)
-            CF, counts = dot(self.core, F) / diagonal, counts * mask
+            v, points, noise, diagonal, mask, (F,) = rows
+            CF, counts = dot(core, F) / diagonal, counts * mask
             H = (dot(exact, CF) - inner(sampled, v)) * counts
             own = 1 / diagonal - jnp.sum(CF**2, axis=0) - jnp.mean(v**2, axis=1)
-            value = 2 * jnp.sum(H * system.tile(landmarks, points)) + jnp.sum(counts * own * noise)
+            value = 2 * jnp.sum(H * tile(landmarks, points)) + jnp.sum(counts * own * noise)
             return value, inner(H, F)
 
-        rows = jnp.arange(len(V)), system.points, system.noise, self.diagonal, system.mask, V
+        rows = V, system.points, system.noise, self.diagonal, system.mask, Transposed(self.factor)
         value, HF = stream(term, rows)
-        return value - jnp.sum(dot(HF, W) * system.tile(landmarks, landmarks, same=True))
+        return value - jnp.sum(dot(HF, W) * tile(landmarks, landmarks, same=True))

@@ -11,14 +11,16 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_float, n_rows, take
+from kerneljax.core.mesh import as_varying, varying_axes
 from kerneljax.linalg.fused.dispatch import fused
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.sharding import Side
 from kerneljax.linalg.tiles import even_size, join, recomputed, split
 
 # term(parameters, rows, row_weights, columns, column_weights, same)
 Term = Callable[[PyTree, PyTree, PyTree, PyTree, PyTree, Any], Array]
-# Points and their weights. Padding has weights of zero, and must add nothing.
-Side = tuple[PyTree, PyTree]
+# sweep(arguments, moves) is a value, and its gradient in the leaves that `moves` marks.
+Sweep = Callable[[PyTree, PyTree], tuple[Array, PyTree]]
 
 
 class AtOptimum(NamedTuple):
@@ -37,24 +39,41 @@ def tile_sum(term: Term, parameters: PyTree, rows: Side, columns: Side | None = 
     is accumulated in the sweep that computes the value, so each tile is evaluated once; for that,
     `term` must close over no traced value.
     """
+    return with_gradient(
+        functools.partial(_sweep, term),
+        (parameters, _sides(rows, columns)),
+    )
+
+
+def value_only(sweep: Sweep, arguments: PyTree) -> Array:
+    return sweep(arguments, jax.tree.map(lambda _: False, arguments))[0]
+
+
+def with_gradient(sweep: Sweep, arguments: PyTree) -> Array:
+    """The value of `sweep`, differentiable by the gradient that it gives."""
 
     @jax.custom_jvp
     def total(arguments: PyTree) -> Array:
-        return _sweep(term, arguments)[0]
+        return value_only(sweep, arguments)
 
     def total_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
         moves = jax.tree.map(_moves, tangents[0], is_leaf=lambda t: isinstance(t, AtOptimum))
-        value, gradients = _sweep(term, primals[0], moves)
-        changes = jax.tree.map(lambda g, t: jnp.sum(g * t), gradients, _only(moves, tangents[0]))
+        value, gradients = sweep(primals[0], moves)
+        changes = jax.tree.map(lambda g, t: jnp.sum(g * t), gradients, only(moves, tangents[0]))
         return value, sum(jax.tree.leaves(changes), jnp.zeros_like(value))
 
     total.defjvp(total_jvp, symbolic_zeros=True)
-    return total((parameters, [rows] if columns is None else [rows, columns]))
+    # Inside a shard_map, a gradient in what the devices share would be summed over them.
+    return total(as_varying(arguments, varying_axes(arguments)))
 
 
-def tile_sums(term: Term, parameters: PyTree, rows: Side) -> Array:
-    """Like `tile_sum` of a symmetric matrix, for a `term` that is an array."""
-    return _sweep(term, (parameters, [rows]))[0]
+def tile_sums(term: Term, parameters: PyTree, rows: Side, columns: Side | None = None) -> Array:
+    """Like `tile_sum`, for a `term` that is an array."""
+    return value_only(functools.partial(_sweep, term), (parameters, _sides(rows, columns)))
+
+
+def _sides(rows: Side, columns: Side | None) -> list[Side]:
+    return [rows] if columns is None else [rows, columns]
 
 
 def _moves(tangent: Any) -> Any:
@@ -63,13 +82,11 @@ def _moves(tangent: Any) -> Any:
     return is_float(tangent) and not isinstance(tangent, SymbolicZero)
 
 
-def _only(chosen: PyTree, tree: PyTree) -> PyTree:
+def only(chosen: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda keep, leaf: leaf if keep else None, chosen, tree)
 
 
-def _sweep(term: Term, arguments: PyTree, moves: PyTree = None) -> tuple[Array, PyTree]:
-    """The sum of `term`, and its gradient in the leaves that `moves` marks."""
-    moves = moves or jax.tree.map(lambda _: False, arguments)
+def _sweep(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]:
     shape = n_rows(arguments[1][0]), n_rows(arguments[1][-1])
     whole, tiled = (functools.partial(way, term, arguments, moves) for way in (_whole, _tiled))
     return whole() if max(shape) <= tuning().sum_tile else fused(whole, tiled, shape)
@@ -78,11 +95,19 @@ def _sweep(term: Term, arguments: PyTree, moves: PyTree = None) -> tuple[Array, 
 def _visit(term: Term, local: PyTree, moves: PyTree, same: Any, count: Any) -> PyTree:
     """`count` times the term of `local = (parameters, rows, columns)`, and its gradient."""
 
-    def value(moving: PyTree) -> Array:
-        own, row, column = jax.tree.map(lambda a, b: a if b is None else b, local, moving)
-        return count * term(own, row[0], row[1], column[0], column[1], same)
+    def counted(own: PyTree, rows: Side, columns: Side) -> Array:
+        return count * term(own, *rows, *columns, same)
 
-    moving = _only(moves, local)
+    return value_and_gradient(counted, local, moves)
+
+
+def value_and_gradient(function: Callable[..., Array], arguments: tuple, moves: tuple) -> tuple:
+    """`function(*arguments)`, and its gradient in the leaves that `moves` marks."""
+
+    def value(moving: PyTree) -> Array:
+        return function(*jax.tree.map(lambda a, b: a if b is None else b, arguments, moving))
+
+    moving = only(moves, arguments)
     return jax.value_and_grad(value)(moving) if jax.tree.leaves(moving) else (value(moving), moving)
 
 
@@ -120,7 +145,7 @@ def _tiled(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]
         by_side[-1] = jax.tree.map(lambda total, g: total.at[j].add(g), by_side[-1], column)
         return (jax.tree.map(jnp.add, gradients[0], own), by_side), value
 
-    zeros = jax.tree.map(jnp.zeros_like, _only(moves, (parameters, blocks)))
+    zeros = jax.tree.map(jnp.zeros_like, only(moves, (parameters, blocks)))
     (own, by_side), values = jax.lax.scan(step, zeros, jnp.asarray(grid))
     # One sum at the end is pairwise, where a running total would lose digits in float32.
     return values.sum(axis=0), (own, list(map(join, by_side, map(n_rows, sides))))

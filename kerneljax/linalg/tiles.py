@@ -5,6 +5,7 @@ block of the matrix; the keyword `same=True` tells it that the two are the same 
 are recomputed for the gradient, so memory stays linear in both.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, n_rows, take
+from kerneljax.core.arrays import dot, n_rows, padded, take
 from kerneljax.linalg.fused.dispatch import fused
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.sharding import devices_of
 
 Tile = Callable[..., Array]
 
@@ -36,10 +38,7 @@ def split(tree: PyTree, size: int, *, zeros: bool = False) -> PyTree:
     """
 
     def split_leaf(leaf: Array) -> Array:
-        if extra := -len(leaf) % size:
-            shape = (extra, *leaf.shape[1:])
-            filler = jnp.zeros(shape, leaf.dtype) if zeros else jnp.broadcast_to(leaf[-1:], shape)
-            leaf = jnp.concatenate([leaf, filler])
+        leaf = padded(leaf, size, zeros=zeros)
         return leaf.reshape(len(leaf) // size, size, *leaf.shape[1:])
 
     return jax.tree.map(split_leaf, tree)
@@ -56,6 +55,13 @@ def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def map_rows(function: Callable[[PyTree], PyTree], rows: PyTree, most: int) -> PyTree:
     """`function(rows)`, for a function that treats each row alone, `most` rows at a time."""
+    if n_rows(rows) > most and (devices := devices_of(rows)):
+        return devices.map(lambda own: map_blocks(function, own, most), rows)
+    return map_blocks(function, rows, most)
+
+
+def map_blocks(function: Callable[[PyTree], PyTree], rows: PyTree, most: int) -> PyTree:
+    """`map_rows` that leaves the devices to `function`, whose own arrays are the large ones."""
     n = n_rows(rows)
     if n <= most:
         return function(rows)
@@ -82,6 +88,8 @@ def sum_rows(
 
 def matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     """The matrix times `v`, which is `(m,)` or `(m, t)`."""
+    if devices := devices_of((rows, columns, v)):
+        return devices.matvec(functools.partial(matvec, tile), rows, (columns, v))
     return fused(
         lambda: dot(tile(rows, columns), v),
         lambda: _tiled_matvec(tile, rows, columns, v),
@@ -100,7 +108,7 @@ def _tiled_matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
 
     if n_rows(rows) > height and n_rows(columns) > 16 * side:
         return _map_windows(band, rows, height)
-    return map_rows(band, rows, height)
+    return map_blocks(band, rows, height)
 
 
 def _map_windows(function: Callable[[PyTree], Array], rows: PyTree, most: int) -> Array:

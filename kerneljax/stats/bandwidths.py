@@ -14,7 +14,7 @@ from kerneljax.kernels.base import check_kernel_type
 from kerneljax.kernels.distance import distance_quantiles
 from kerneljax.kernels.pairs import AllPairs, Points, as_vectors
 from kerneljax.kernels.stationary import RBF
-from kerneljax.linalg.sums import tile_sums
+from kerneljax.linalg.ring import tile_sums
 from kerneljax.stats.resampling import subsets
 from kerneljax.stats.samples import Sample, off_diagonal
 

@@ -11,12 +11,15 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, safe_divide, safe_sqrt, weighted_mean
 from kerneljax.core.failure import Info
+from kerneljax.core.mesh import Axes
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.dot_product import Linear
 from kerneljax.kernels.pairs import Points
+from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
-from kerneljax.linalg.sums import AtOptimum, tile_sum
+from kerneljax.linalg.sums import AtOptimum
+from kerneljax.stats.batches import AxisName, never_pooled, over_global_batch
 from kerneljax.stats.samples import (
     Sample,
     check_estimator,
@@ -30,6 +33,7 @@ from kerneljax.stats.samples import (
 )
 
 
+@over_global_batch(("X", "Y", "mask"))
 def hsic(
     kernel_x: Kernel,
     kernel_y: Kernel,
@@ -38,22 +42,24 @@ def hsic(
     estimator: str = "unbiased",
     *,
     mask: Any = None,
+    axis_name: AxisName = None,
     return_info: bool = False,
 ) -> Any:
     """The Hilbert-Schmidt independence criterion of paired rows: O(n^2) time, O(n) memory.
 
     The `"biased"` estimator is $\\text{tr}(KHLH) / n^2$. The `"unbiased"` one, of Song et al.
     (2012), needs four rows and can be negative. Each variable has its own kernel, because each
-    needs its own lengthscale.
+    needs its own lengthscale. `axis_name` is as for `mmd2`.
 
     >>> print(f"{kj.hsic(kj.Linear(), kj.Linear(), [0, 2], [0, 6], 'biased'):.1f}")
     9.0
     """
     arguments = _checked([kernel_x, kernel_y], {"X": X, "Y": Y}, estimator, mask)
-    value, info = compute_hsic(*arguments, estimator)
+    value, info = compute_hsic(*arguments, estimator, axis_name or ())
     return info.deliver_number(value, return_info)
 
 
+@never_pooled
 def cka(
     kernel_x: Kernel,
     kernel_y: Kernel,
@@ -77,6 +83,7 @@ def cka(
     return info.deliver_number(value, return_info)
 
 
+@never_pooled
 def alignment(
     kernel: Kernel,
     X: Any,
@@ -98,6 +105,7 @@ def alignment(
     return info.deliver_number(value, return_info)
 
 
+@never_pooled
 def dhsic(
     kernels: Sequence[Kernel],
     variables: Sequence[Any],
@@ -154,14 +162,15 @@ def centring(sums: Array, weights: Array, unbiased: bool) -> Array:
     return (sums - total / (2 * (n - unbiased))) / (n - 2 * unbiased)
 
 
-def centred(kernel: Kernel, sample: Sample, estimator: str, recentre: bool = True) -> Centred:
+def centred(
+    kernel: Kernel, sample: Sample, estimator: str, recentre: bool = True, axes: Axes = ()
+) -> Centred:
     sample = recentred(kernel, [sample])[0] if recentre and estimator != "uncentred" else sample
     points, weights = kernel.points(sample.values), sample.mass()
     if estimator == "uncentred":
         return Centred(kernel, points, 0 * weights, jnp.asarray(False), jnp.asarray(True))
-    offsets = centring(
-        row_sums(kernel, points, weights, estimator == "unbiased"), weights, estimator == "unbiased"
-    )
+    unbiased = estimator == "unbiased"
+    offsets = centring(row_sums(kernel, points, weights, unbiased, axes), weights, unbiased)
     own, mean = weighted_mean(kernel.diagonal(points), weights), 2 * weighted_mean(offsets, weights)
     is_constant = is_one_point(sample.values)
     return Centred(
@@ -183,25 +192,25 @@ def _product(
     return dot(u, dot(off_diagonal(tiles[0] * tiles[-1], distinct and same), v))
 
 
-def _inner(matrices: list[Centred], weights: Array, estimator: str) -> Array:
+def _inner(matrices: list[Centred], weights: Array, estimator: str, axes: Axes = ()) -> Array:
     """The normalised inner product of two centred matrices, or of one with itself."""
     unbiased, n = estimator == "unbiased", weights.sum()
     # Centring is a projection, so the sum is stationary in the offsets.
     rows = [(matrix.points, AtOptimum(matrix.offsets)) for matrix in matrices]
     kernels = [matrix.kernel for matrix in matrices]
-    value = tile_sum(functools.partial(_product, unbiased), kernels, (rows, weights))
+    value = tile_sum(functools.partial(_product, unbiased), kernels, (rows, weights), axes=axes)
     value /= n * (n - 3 * unbiased)
     residue = jnp.where(matrices[0].is_constant | matrices[-1].is_constant, value, 0)
     return value - jax.lax.stop_gradient(residue)
 
 
-@jax.jit(static_argnames="estimator")
+@jax.jit(static_argnames=("estimator", "axes"))
 def compute_hsic(
-    kernels: list[Kernel], samples: list[Sample], estimator: str
+    kernels: list[Kernel], samples: list[Sample], estimator: str, axes: Axes = ()
 ) -> tuple[Array, Info]:
     """`hsic` on checked inputs."""
-    K, L = (centred(*pair, estimator) for pair in zip(kernels, samples, strict=True))
-    value = _inner([K, L], samples[0].mass(), estimator)
+    K, L = (centred(*pair, estimator, axes=axes) for pair in zip(kernels, samples, strict=True))
+    value = _inner([K, L], samples[0].mass(), estimator, axes)
     value = value if estimator == "unbiased" else not_below_zero(value)
     return judged(value, samples[0].count() >= least_rows(estimator), K.is_resolved & L.is_resolved)
 

@@ -15,20 +15,22 @@ from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.discrepancy import InverseMultiquadric
 from kerneljax.kernels.stein import Stein
+from kerneljax.linalg.ring import tile_sums
 from kerneljax.linalg.special import not_below_zero
-from kerneljax.linalg.sums import tile_sums
 from kerneljax.stats.bandwidths import (
     as_family,
     family_magnitudes,
     lengthscales,
     standardized,
 )
+from kerneljax.stats.batches import never_pooled
 from kerneljax.stats.permutation_tests import Kernels, quadratic_forms
 from kerneljax.stats.resampling import random_bits
 from kerneljax.stats.samples import Sample, check_estimator, judged, mean_within, require_rows
 from kerneljax.stats.significance import TestResult, conclude, rounding_error
 
 
+@never_pooled
 def ksd(
     kernel: Kernel,
     score: Callable[[Any], Any],
@@ -60,6 +62,7 @@ def _ksd(stein: Stein, sample: Sample, unbiased: bool) -> tuple[Array, Info]:
     return judged(value if unbiased else not_below_zero(value), sample.count() > unbiased)
 
 
+@never_pooled
 def ksd_test(
     kernel: Kernels,
     score: Callable[[Any], Any],

@@ -10,13 +10,14 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import as_columns, dot, float_dtype, n_rows, take
 from kerneljax.core.failure import Info
 from kerneljax.core.functions import capture
+from kerneljax.core.mesh import Axes
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
-from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.gram import stream
+from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
-from kerneljax.linalg.sums import tile_sum
-from kerneljax.linalg.tiles import sum_rows
+from kerneljax.stats.batches import AxisName, never_pooled, over_global_batch
 from kerneljax.stats.samples import (
     Sample,
     check_estimator,
@@ -32,6 +33,7 @@ from kerneljax.stats.samples import (
 )
 
 
+@over_global_batch(("X", "weights_x", "mask_x"), ("Y", "weights_y", "mask_y"))
 def mmd2(
     kernel: Kernel,
     X: Any,
@@ -42,6 +44,7 @@ def mmd2(
     weights_y: Any = None,
     mask_x: Any = None,
     mask_y: Any = None,
+    axis_name: AxisName = None,
     return_info: bool = False,
 ) -> Any:
     """The squared MMD, $E k(x, x') + E k(y, y') - 2 E k(x, y)$, in O(n + m) memory.
@@ -53,6 +56,8 @@ def mmd2(
             `"biased"` is the squared distance between the mean embeddings. Both take O((n + m)^2)
             time. `"linear"` is unbiased in O(n) time and far noisier: it pairs consecutive rows,
             which must be in random order, and uses `min(n, m)` rows of each sample.
+        axis_name: inside a `jax.shard_map`, the mesh axes over which the batch is split. The
+            result is that of the whole batch. By default, those along which the rows differ.
 
     >>> print(f"{kj.mmd2(kj.RBF(), [0, 1], [0, 1]):.6f}")
     -0.393469
@@ -61,21 +66,23 @@ def mmd2(
     check_estimator(estimator, "linear")
     least = 1 if estimator == "biased" else 2
     rows, samples = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, least)
-    value, info = _mmd2(admit(kernel, *rows), *samples, estimator)
+    value, info = _mmd2(admit(kernel, *rows), *samples, estimator, axis_name or ())
     return info.deliver_number(value, return_info)
 
 
-@jax.jit(static_argnames="estimator")
-def _mmd2(kernel: Kernel, x: Sample, y: Sample, estimator: str) -> tuple[Array, Info]:
+@jax.jit(static_argnames=("estimator", "axes"))
+def _mmd2(kernel: Kernel, x: Sample, y: Sample, estimator: str, axes: Axes) -> tuple[Array, Info]:
     x, y = recentred(kernel, [x, y])
     if estimator == "linear":
         shift, (within, between, own) = 0, _linear_means(kernel, x, y)
     else:
         sides = [(kernel.points(sample.values), sample.shares()) for sample in (x, y)]
         shift, unbiased = typical_value(kernel, sides[0][0], sides[1][0]), estimator == "unbiased"
-        (xx, own_x), (yy, own_y) = (mean_within(kernel, shift, *side, unbiased) for side in sides)
+        (xx, own_x), (yy, own_y) = (
+            mean_within(kernel, shift, *side, unbiased, axes) for side in sides
+        )
         within, own = xx + yy, own_x + own_y
-        between = 2 * tile_sum(distinct_sum, (kernel, shift), *sides)
+        between = 2 * tile_sum(distinct_sum, (kernel, shift), *sides, axes=axes)
     value, fewest = within - between, jnp.minimum(x.count(), y.count())
     is_resolved = survives_rounding(own, between + 2 * shift, fewest, value) | is_one_point(
         x.values, y.values
@@ -98,6 +105,7 @@ def _linear_means(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Array, A
     return mean(x0, x1) + mean(y0, y1), mean(x0, y1) + mean(x1, y0), mean(x0, x0) + mean(y0, y0)
 
 
+@never_pooled
 def feature_mmd2(
     features: Callable[[Any], Any],
     X: Any,
@@ -139,12 +147,19 @@ class _Features(Module):
 def _feature_mmd2(phi: _Features, x: Sample, y: Sample, unbiased: bool) -> tuple[Array, Info]:
     def moments(sample: Sample) -> tuple[Array, Any]:
         """The mean, and the variance of that mean."""
-        data = sample.values, sample.shares(), tuning().tile
-        mean = sum_rows(lambda rows, shares: dot(shares, phi(rows)), *data)
+        shares = sample.shares()
+
+        def mean_of(function: Callable[[Array], Array]) -> Array:
+            def add(block: tuple, counts: Array) -> Array:
+                return dot(block[1] * counts, function(phi(block[0])))
+
+            return stream(add, (sample.values, shares))
+
+        mean = mean_of(lambda features: features)
         if not unbiased:
             return mean, 0
-        squares = sum_rows(lambda rows, s: jnp.sum(s[:, None] * (phi(rows) - mean) ** 2), *data)
-        return mean, squares * jnp.sum(data[1] ** 2) / distinct_shares(data[1]).sum()
+        squares = mean_of(lambda features: jnp.sum((features - mean) ** 2, axis=1))
+        return mean, squares * jnp.sum(shares**2) / distinct_shares(shares).sum()
 
     (mean_x, bias_x), (mean_y, bias_y) = moments(x), moments(y)
     value = jnp.sum((mean_x - mean_y) ** 2) - bias_x - bias_y

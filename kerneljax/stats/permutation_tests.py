@@ -12,7 +12,7 @@ from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.pairs import Points
 from kerneljax.kernels.stationary import RBF
-from kerneljax.linalg.sums import tile_sums
+from kerneljax.linalg.ring import tile_sums
 from kerneljax.stats import resampling
 from kerneljax.stats.bandwidths import (
     as_family,
@@ -21,6 +21,7 @@ from kerneljax.stats.bandwidths import (
     family_magnitudes,
     family_tiles,
 )
+from kerneljax.stats.batches import never_pooled
 from kerneljax.stats.hsic import centred
 from kerneljax.stats.samples import (
     Sample,
@@ -44,6 +45,7 @@ _STORED_ROWS = 1500
 _SHARES = (0.03, 0.03, 0.03, 0.04, 0.07, 0.8)
 
 
+@never_pooled
 def mmd_test(
     kernel: Kernels,
     X: Any,
@@ -134,6 +136,7 @@ def _mmd_test(family: Sum | None, x: Sample, y: Sample, key: Array, draws: int) 
     return result.replace(kernel=RBF(scale * jnp.where(deviations > 0, deviations, 1)))
 
 
+@never_pooled
 def hsic_test(
     kernel_x: Kernels,
     kernel_y: Kernels,

@@ -12,7 +12,8 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg import tiles
-from kerneljax.linalg.sums import tile_sum
+from kerneljax.linalg.ring import tile_sum
+from kerneljax.stats.batches import never_pooled
 from kerneljax.stats.samples import (
     Sample,
     is_one_point,
@@ -25,6 +26,7 @@ from kerneljax.stats.samples import (
 )
 
 
+@never_pooled
 def mmd2_variance(
     kernel: Kernel,
     X: Any,
@@ -47,6 +49,7 @@ def mmd2_variance(
     return info.deliver_number(variance, return_info)
 
 
+@never_pooled
 def mmd_power(
     kernel: Kernel,
     X: Any,

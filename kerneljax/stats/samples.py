@@ -1,5 +1,6 @@
 """What the statistics share: checked samples, sums over distinct pairs, and the rounding test."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ from jaxtyping import Array, ArrayLike, PyTree
 from kerneljax.core.arrays import central_row, dot, epsilon, float_dtype, n_rows, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows, as_weights, check_same_features, shape_of
+from kerneljax.core.mesh import Axes
 from kerneljax.kernels.algebra import Scaled, Sum
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.discrepancy import Energy
 from kerneljax.kernels.dot_product import Linear
 from kerneljax.kernels.pairs import Points, as_vectors
 from kerneljax.linalg import tiles
-from kerneljax.linalg.sums import tile_sum
+from kerneljax.linalg.ring import tile_sum
+from kerneljax.linalg.sharding import devices_of
 
 
 class Sample(NamedTuple):
@@ -138,10 +141,10 @@ def recentred(kernel: Kernel | None, samples: Sequence[Sample]) -> list[Sample]:
 
 
 def mean_within(
-    kernel: Kernel, shift: Any, points: Points, shares: Array, unbiased: bool
+    kernel: Kernel, shift: Any, points: Points, shares: Array, unbiased: bool, axes: Axes = ()
 ) -> tuple[Array, Array]:
     """The mean of `k - shift` over pairs (distinct if `unbiased`), and that of `k(x, x)`."""
-    distinct = tile_sum(distinct_sum, (kernel, shift), (points, shares))
+    distinct = tile_sum(distinct_sum, (kernel, shift), (points, shares), axes=axes)
     diagonal = kernel.diagonal(points)
     own = jnp.sum(shares * diagonal)
     if unbiased:
@@ -153,17 +156,20 @@ def mean_within(
     return distinct + jnp.sum(shares**2 * (diagonal - shift)), own
 
 
-def row_sums(kernel: Kernel, points: Points, weights: Array, distinct: bool) -> Array:
+def row_sums(
+    kernel: Kernel, points: Points, weights: Array, distinct: bool, axes: Axes = ()
+) -> Array:
     """`K @ weights`, without each point's own term if `distinct`."""
-    if not distinct:
-        return tiles.matvec(kernel.tile, points, points, weights)
 
     # Subtracting the diagonal afterwards would leave its rounding, which can exceed all the rest.
-    def tile(a: tuple[Points, Array], b: tuple[Points, Array]) -> Array:
+    def without_own(a: tuple[Points, Array], b: tuple[Points, Array]) -> Array:
         return jnp.where(a[1][:, None] == b[1], 0, kernel.tile(a[0], b[0]))
 
-    numbered = points, jnp.arange(len(weights))
-    return tiles.matvec(tile, numbered, numbered, weights)
+    rows = (points, jnp.arange(len(weights))) if distinct else points
+    product = functools.partial(tiles.matvec, without_own if distinct else kernel.tile)
+    if devices := devices_of(rows, axes):
+        return devices.matvec(product, rows, (rows, weights))
+    return product(rows, rows, weights)
 
 
 def is_one_point(*values: PyTree) -> Array:

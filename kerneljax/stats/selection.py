@@ -14,10 +14,12 @@ from kerneljax.kernels.distance import distance_quantiles
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.kernels.stationary import RBF
 from kerneljax.stats.bandwidths import standardized
+from kerneljax.stats.batches import never_pooled
 from kerneljax.stats.hsic import compute_hsic
 from kerneljax.stats.samples import Sample, paired
 
 
+@never_pooled
 def hsic_select(
     kernel_x: Kernel | None,
     kernel_y: Kernel | None,
