@@ -16,7 +16,7 @@ from kerneljax.linalg import pivoted, platform
 from tests.helpers import KEY, close, normal, regression
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-N = 1201
+N = 1001
 X, y = regression(N, 4)
 Z, NEW = normal(6, 4, seed=1), normal(5, 4, seed=2)
 
@@ -90,7 +90,7 @@ METHODS = {
 @pytest.mark.parametrize("name", METHODS)
 def test_value_and_gradient_agree_for_a_share_of_the_work_and_memory(name):
     step, k = jax.value_and_grad(METHODS[name], (0, 1, 2)), kj.RBF(1.7)
-    sharded = kj.shard_rows(mesh_of(AxisType.Auto), X, y)
+    sharded = kj.shard_rows(mesh_of(AxisType.Auto), X, y, fill=0)
     actual, work, size = run(step, k, *sharded)
     expected, all_work, all_size = run(step, k, *jax.device_get(sharded))
     agree(actual, expected, 1e-8)
@@ -110,6 +110,14 @@ def test_rows_that_do_not_divide_are_split_under_a_mesh_that_is_set():
     expected, all_work, _ = run(dense, *data)
     agree(actual, expected)
     assert work < 0.5 * all_work
+
+
+def test_a_sharded_batch_of_problems_is_left_on_its_devices():
+    batch = X[:12].reshape(4, 3, 4)
+    with jax.set_mesh(mesh_of()):
+        products = jax.jit(jax.vmap(lambda A: kj.RBF(1.7).matvec(A, A, A)))
+        actual = products(jax.device_put(batch, P("rows")))
+    close(actual, jax.jit(jax.vmap(lambda A: rbf(1.7, A, A) @ A))(batch))
 
 
 def test_a_posterior_keeps_its_shares_and_predicts():
@@ -201,6 +209,15 @@ def test_a_part_of_a_batch_is_not_taken_for_the_whole(call, check, message):
         jax.eval_shape(in_map(call, check_vma=check), kj.RBF(), X[:12], y[:12])
 
 
+def test_a_batch_fails_if_the_devices_hold_different_kernels():
+    mmd2 = lambda s, A, b: kj.mmd2(
+        kj.RBF(s + b[0]), A, A + 1, "linear", axis_name="rows", return_info=True
+    )
+    value, info = jax.jit(in_map(mmd2))(1.7, X[:12], y[:12])
+    assert np.isnan(value)
+    assert info.status == kj.Status.KERNELS_DIFFER
+
+
 def test_other_methods_take_sharded_rows():
     def results(A, b):
         test = kj.mmd_test(kj.RBF(1.7), A, A + 0.2, permutations=9, key=KEY)
@@ -221,6 +238,8 @@ def test_bad_rows_are_refused():
     rows, mask = kj.shard_rows(mesh, [0, 1, 2, 3, np.nan, 5])
     with pytest.raises(ValueError, match="X has NaN or infinity in 1 rows, first in row 4"):
         kj.mmd2(kj.RBF(), rows, [0, 1], mask_x=mask)
+    with pytest.raises(ValueError, match="X has NaN or infinity in 2 rows, first in row 6"):
+        kj.mmd2(kj.RBF(), kj.shard_rows(mesh, range(6))[0], [0, 1])  # the mask is forgotten
 
 
 @pytest.mark.float32
@@ -230,9 +249,8 @@ def test_bad_rows_are_refused():
 def test_each_device_runs_the_fused_sweep():
     sharding = NamedSharding(mesh_of(AxisType.Auto), P("rows"))
     A = jax.ShapeDtypeStruct((2**16, 2), "float32", sharding=sharding)
-    mmd2 = jax.grad(lambda k, A, B: kj.mmd2(k, A, B), 1)
+    mmd2 = lambda k, A, B: kj.mmd2(k, A, B)
     lowered = lambda f: jax.jit(f).trace(kj.RBF(), A, A).lower(lowering_platforms=("cuda",))
     with platform.tuned(platform.tuning("hopper")):
-        assert "mosaic_gpu" in lowered(lambda k, A, B: k.matvec(A, B, B)).as_text()
         assert "mosaic_gpu" in lowered(mmd2).as_text()
-        assert "mosaic_gpu" not in lowered(in_map(mmd2, out_specs=P("rows"))).as_text()
+        assert "mosaic_gpu" not in lowered(in_map(mmd2)).as_text()

@@ -43,7 +43,7 @@ def work(address, rank, path):
         np.save(path, results(rows, targets, mask))
         # Each process reports a fault in rows that only one of them holds.
         with pytest.raises(ValueError, match="first in row 30"):
-            kj.RBF().diag(kj.shard_rows(mesh, np.r_[y[:30], np.nan])[0])
+            kj.RBF().diag(kj.shard_rows(mesh, np.r_[y[:30], np.nan, 0])[0])
 
 
 def test_two_processes_get_the_whole_samples_results(tmp_path):

@@ -37,6 +37,7 @@ class Status(enum.IntEnum):
     INSEPARABLE = enum.auto()
     SINGLE_CLASS = enum.auto()
     INDEFINITE_KERNEL = enum.auto()
+    KERNELS_DIFFER = enum.auto()
 
 
 _MESSAGES = {
@@ -64,6 +65,10 @@ _MESSAGES = {
     Status.INDEFINITE_KERNEL: (
         "The kernel is not positive semi-definite on these points, so the problem is not convex. "
         "Test it with kj.testing.check_kernel."
+    ),
+    Status.KERNELS_DIFFER: (
+        "The devices that share a batch hold different kernels. Give them the same parameters, "
+        "and take a bandwidth from all the rows, not from one device's."
     ),
     Status.STALLED: (
         "No further progress was possible after {steps} steps, though this is no minimum: the "

@@ -105,11 +105,12 @@ def as_weights(weights: Any, name: str, rows: Rows) -> Array | None:
     return values
 
 
-def shard_rows(mesh: Mesh, *arrays: Any) -> tuple[Array, ...]:
+def shard_rows(mesh: Mesh, *arrays: Any, fill: float = np.nan) -> tuple[Array, ...]:
     """Arrays from the host, split by rows over all devices of `mesh`, and last a mask of the rows.
 
-    JAX needs equal shares, so the arrays are padded with zeros: pass the mask on as `mask=`. Every
-    process gives the same arrays. They may be memory-mapped, and each reads only its own rows.
+    JAX needs equal shares, so the arrays are padded with `fill`: pass the mask on as `mask=`. For
+    `matvec` and predictions, which take no mask, use `fill=0`. Every process gives the same arrays.
+    They may be memory-mapped, and each process reads only its own rows.
 
     >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
     >>> X, y, mask = kj.shard_rows(mesh, [0, 1, 2], [0, 1, 0])
@@ -128,11 +129,10 @@ def shard_rows(mesh: Mesh, *arrays: Any) -> tuple[Array, ...]:
     def place(name: str, source: np.ndarray) -> Array:
         def read(index: Any) -> np.ndarray:
             exact = source[index[0]]
-            cast = np.zeros(
-                (share, *source.shape[1:]), bool if exact.dtype == bool else float_dtype()
-            )
-            cast[: len(exact)] = exact
+            dtype, filler = (bool, False) if exact.dtype == bool else (float_dtype(), fill)
+            cast = np.full((share, *source.shape[1:]), filler, dtype)
             values = cast[: len(exact)]
+            values[:] = exact
             if exact.size and exact.dtype != cast.dtype:
                 kept = np.isfinite(values).reshape(len(exact), -1).all(axis=1)
                 check_cast_against(Rows(name, values, kept, None, [_rounding(exact, values, kept)]))  # pyright: ignore

@@ -138,4 +138,16 @@ def devices_of(rows: PyTree, axes: Axes = ()) -> Devices | None:
     mesh = mesh_of(rows)
     is_ours = not mesh.manual_axes and not mesh.explicit_axes
     devices = Devices(mesh, mesh.axis_names if is_ours else axes)
-    return devices if devices.size > 1 else None
+    return devices if devices.size > 1 and not (is_ours and _is_taken(mesh)) else None
+
+
+def _is_taken(mesh: AbstractMesh) -> bool:
+    """Whether a `vmap` over a sharded batch of problems has the devices already."""
+    probe = jax.shard_map(
+        lambda: None, mesh=mesh, in_specs=(), out_specs=None, axis_names=set(mesh.axis_names)
+    )
+    try:
+        jax.eval_shape(probe)
+    except ValueError:
+        return True
+    return False

@@ -8,7 +8,10 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax.sharding import get_abstract_mesh
+from jaxtyping import Array
 
+from kerneljax.core.arrays import is_float
+from kerneljax.core.failure import Info, Status
 from kerneljax.core.mesh import Axes, F, is_tracked, on_any_mesh, varying_axes
 
 AxisName = str | Axes | None
@@ -40,6 +43,17 @@ def over_global_batch(*samples: tuple[str, ...]) -> Callable[[F], F]:
         return cast(F, call)
 
     return decorate
+
+
+def of_one_kernel(kernel: Any, axes: Axes, value: Array, info: Info) -> tuple[Array, Info]:
+    """The result, failed if the devices that each summed some of its pairs differ in `kernel`."""
+    if not axes:
+        return value, info
+    leaves = filter(is_float, jax.tree.leaves(jax.lax.stop_gradient(kernel)))
+    sizes = jnp.array([jnp.abs(leaf).sum() for leaf in leaves], value.dtype)
+    is_same = jax.lax.pmin(sizes, axes) >= (1 - 1e-5) * jax.lax.pmax(sizes, axes)
+    info = info.require(is_same.all(), Status.KERNELS_DIFFER)
+    return info.guard(value), info
 
 
 def never_pooled(function: F) -> F:

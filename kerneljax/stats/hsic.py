@@ -19,7 +19,7 @@ from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.linalg.sums import AtOptimum
-from kerneljax.stats.batches import AxisName, never_pooled, over_global_batch
+from kerneljax.stats.batches import AxisName, never_pooled, of_one_kernel, over_global_batch
 from kerneljax.stats.samples import (
     Sample,
     check_estimator,
@@ -212,7 +212,8 @@ def compute_hsic(
     K, L = (centred(*pair, estimator, axes=axes) for pair in zip(kernels, samples, strict=True))
     value = _inner([K, L], samples[0].mass(), estimator, axes)
     value = value if estimator == "unbiased" else not_below_zero(value)
-    return judged(value, samples[0].count() >= least_rows(estimator), K.is_resolved & L.is_resolved)
+    has_enough = samples[0].count() >= least_rows(estimator)
+    return of_one_kernel(kernels, axes, *judged(value, has_enough, K.is_resolved & L.is_resolved))
 
 
 @jax.jit(static_argnames="estimator")

@@ -17,7 +17,7 @@ from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
-from kerneljax.stats.batches import AxisName, never_pooled, over_global_batch
+from kerneljax.stats.batches import AxisName, never_pooled, of_one_kernel, over_global_batch
 from kerneljax.stats.samples import (
     Sample,
     check_estimator,
@@ -88,7 +88,9 @@ def _mmd2(kernel: Kernel, x: Sample, y: Sample, estimator: str, axes: Axes) -> t
         x.values, y.values
     )
     value = not_below_zero(value) if estimator == "biased" else value
-    return judged(value, fewest > (estimator != "biased"), is_resolved)
+    return of_one_kernel(
+        kernel, axes, *judged(value, fewest > (estimator != "biased"), is_resolved)
+    )
 
 
 def _linear_means(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Array, Array]:
