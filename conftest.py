@@ -18,6 +18,8 @@ import pytest
 
 import kerneljax as kj
 
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
+
 
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):

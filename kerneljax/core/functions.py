@@ -16,7 +16,11 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import PyTree
+
+from kerneljax.core.closures import hoisted
+from kerneljax.core.mesh import as_varying, has_mesh, retyped, varying_axes
 
 T = TypeVar("T")
 
@@ -141,7 +145,7 @@ class Closure(eqx.Module):
 class Captured(eqx.Module):
     """A `Closure` after `capture`: one trace for each kind of call that was made to it."""
 
-    traces: tuple[Traced, ...]
+    traces: tuple[Callable[..., Any], ...]
     signatures: tuple[Hashable, ...] = eqx.field(static=True)
     name: str = eqx.field(static=True)
 
@@ -171,22 +175,53 @@ def capture(tree: T, use: Callable[[T], Any]) -> T:
             if signature not in calls[i]:
                 rest = eqx.filter((args, kwargs), _is_jax_array, inverse=True)
                 layout = jax.tree.structure(eqx.filter((args, kwargs), _is_jax_array))
+                function = nodes[i].function
 
                 def call(*arrays: Any) -> Any:
                     given, named = eqx.combine(jax.tree.unflatten(layout, arrays), rest)
-                    return nodes[i].function(*given, **named)
+                    return function(*given, **named)
 
-                shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-                calls[i][signature] = trace(call, *shapes)
-            return calls[i][signature](*arrays)
+                calls[i][signature] = _trace_for_any_mesh(call, arrays)
+            return retyped(calls[i][signature])(*arrays)
 
         return Closure(record)
 
     recording = [recorder(i) if i in calls else node for i, node in enumerate(nodes)]
     jax.eval_shape(lambda: use(jax.tree.unflatten(structure, recording)))
     for i, traces in calls.items():
-        nodes[i] = Captured(tuple(traces.values()), tuple(traces), repr(nodes[i]))
+        nodes[i] = Captured(retyped(tuple(traces.values())), tuple(traces), repr(nodes[i]))
     return jax.tree.unflatten(structure, nodes)
+
+
+def _trace_for_any_mesh(function: Callable[..., Any], arrays: list[Any]) -> Callable[..., Any]:
+    """A trace that is valid both inside and outside the `shard_map` of a sweep.
+
+    It must mention no mesh, so arrays that lie on one become its arguments.
+    """
+
+    def meshless(function: Callable[..., Any], *args: Any) -> Traced:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+        with use_abstract_mesh(AbstractMesh((), ())):
+            return trace(function, *shapes)
+
+    # In the caller's own shard_map no other is opened, and the types are as they will be.
+    is_manual = bool(get_abstract_mesh().manual_axes)
+    if not is_manual and not any(map(has_mesh, (traced := meshless(function, *arrays)).constants)):
+        return traced
+    held, rebuild = hoisted(function)
+    traced = (trace if is_manual else meshless)(
+        lambda held, *args: rebuild(held)(*args), as_varying(held, varying_axes(arrays)), *arrays
+    )
+    if not is_manual and any(map(has_mesh, traced.constants)):
+        raise TypeError(
+            "A function in the model uses an array on a mesh, which it keeps in an object that is "
+            "not a pytree. Hold the array in a kj.Module, or close over it directly."
+        )
+    return jax.tree_util.Partial(_call, traced, held)
+
+
+def _call(traced: Traced, held: list[Any], *args: Any) -> Any:
+    return traced(as_varying(held, varying_axes(args)), *args)
 
 
 def _is_jax_array(leaf: Any) -> bool:

@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import float_dtype, is_traced, nan_unless
 from kerneljax.core.fields import REAL, Constraint, static
 from kerneljax.core.functions import Captured, Closure, Foreign, is_library_function
+from kerneljax.core.mesh import on_any_mesh
 
 T = TypeVar("T")
 
@@ -54,6 +55,12 @@ class Module(eqx.Module):
             is_plain = annotation in (int, bool, str, "int", "bool", "str")
             if is_plain and not isinstance(default, dataclasses.Field):
                 setattr(cls, name, static(default))
+        # Our methods declare `X: Any` if they take a user's rows, which may be sharded.
+        for name, method in (
+            list(vars(cls).items()) if cls.__module__.startswith("kerneljax.") else ()
+        ):
+            if inspect.isfunction(method) and method.__annotations__.get("X") is Any:
+                setattr(cls, name, on_any_mesh(method))
         super().__init_subclass__(**kwargs)
 
     def __check_init__(self) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kerneljax.core.arrays import float_dtype
+from kerneljax.core.mesh import as_varying, varying_axes
 
 
 def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
@@ -29,6 +30,7 @@ def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
 
     # Only the part for s would differ in the transpose, and s is constant.
     start = jax.tree.map(jnp.zeros_like, value), jnp.ones((), float_dtype())
+    start = as_varying(start, varying_axes(args))
     solve = lambda _, pair: shifted(1, value, pair)  # noqa: E731
     return jax.lax.custom_linear_solve(equations, start, solve, symmetric=True)[0]
 

@@ -90,7 +90,9 @@ class Descent:
 
 
 def _constant(tree: PyTree) -> PyTree:
-    return jax.lax.stop_gradient(tree) if is_traced(tree) else jax.device_put(tree)
+    if is_traced(tree):
+        return jax.lax.stop_gradient(tree)
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
 
 
 @jax.jit(static_argnames="size")

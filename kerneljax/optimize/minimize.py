@@ -93,6 +93,7 @@ def conclude(
     run: Run,
     rebuild: Callable[[Theta], Any],
     eager_loss: Callable[[], Any],
+    stacklevel: int = 3,
 ) -> Result:
     """The result of a finished run, with the warning or error that it calls for."""
     theta, loss = descent.minimum(run)
@@ -104,7 +105,7 @@ def conclude(
         eager_loss()  # which raises a better error, if it knows the cause
         raise NumericalError(f"The loss or its gradient is not finite at the start. {info.message}")
     if info.status != Status.OK:
-        warnings.warn(info.message, ConvergenceWarning, stacklevel=3)
+        warnings.warn(info.message, ConvergenceWarning, stacklevel=stacklevel)
     return result.replace(history=jax.device_put(np.asarray(run.history)[: int(run.steps) + 1]))
 
 

@@ -15,6 +15,7 @@ from kerneljax.core.arrays import USE_X64, is_single, is_traced, take
 from kerneljax.core.failure import ConvergenceWarning, Status
 from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import check_count
+from kerneljax.core.mesh import on_any_mesh
 from kerneljax.core.parameters import unconstrain
 from kerneljax.optimize.descent import Descent, Run, Theta
 from kerneljax.optimize.minimize import Result, conclude
@@ -58,6 +59,7 @@ class SearchSpace:
         """Raise if the inputs, as cast, are not good enough for this concrete model."""
 
 
+@on_any_mesh
 def tune(
     model: Any,
     X: Any,
@@ -113,7 +115,8 @@ def tune(
             start = space.scaled(rebuild(theta), reach, keep_noise)
             return None if start is None else unconstrain(space.encode(start))[0]
 
-        starts = jax.vmap(scaled)(jnp.array(_REACHES), jnp.array(_KEEPS_NOISE))
+        # Not vmap: a batched LAPACK call deadlocks if virtual CPU devices hold all the threads.
+        starts = jax.lax.map(lambda x: scaled(*x), (jnp.array(_REACHES), jnp.array(_KEEPS_NOISE)))
         scaled_starts = [] if starts is None else [take(starts, i) for i in range(len(_REACHES))]
         return unconstrain(space.encode(rebuild(theta)))[0], scaled_starts
 
@@ -148,7 +151,7 @@ def tune(
     for status in expected:
         run = run._replace(status=run.status * (run.status != status.value))
 
-    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key))
+    result = conclude(descent, run, model_at, lambda: evaluate(model, loss_key), stacklevel=4)
     # If even a start that suits the data lies on the floor, the search never had room to move.
     floors = [_call(outcomes, theta)[1] for theta in (run.best, *scaled[:1])]
     floor = None if floors[0] is None else jax.lax.stop_gradient(jnp.maximum(floors[0], floors[-1]))
@@ -159,7 +162,7 @@ def tune(
             f"The noise has reached {float(floor):.0e} of the kernel's variance, the least that "
             f"float32 allows; the data may call for less, or for centred inputs. {USE_X64}"
         )
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return result
 
 

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_float, is_single, is_traced
+from kerneljax.core.mesh import is_tracked
 from kerneljax.core.rules import with_its_rule, with_transpose
 from kerneljax.linalg.fused import program
 from kerneljax.linalg.fused.formula import NotFusableError
@@ -31,7 +32,8 @@ def fused(whole: Callable[[], PyTree], tiled: Callable[[], PyTree], shape: tuple
 
     `whole()` must compute the same from the whole matrix, of this shape. It is traced, never run.
     """
-    if not can_fuse(shape):
+    # The kernel does not say how its results vary, which a checked shard_map must know.
+    if not can_fuse(shape) or any(map(is_tracked, jax.sharding.get_abstract_mesh().manual_axes)):
         return tiled()
     (flat_whole, flat_tiled), values, structure = _opened(whole, tiled)
     fast = _fastest(flat_whole, flat_tiled, shape, values)
