@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import as_columns, inner, n_rows, take
 from kerneljax.linalg import distances, matches
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import map_rows, sum_rows
+from kerneljax.linalg.tiles import map_blocks, sum_rows
 
 # The most numbers that an intermediate of a user's `pair` should hold, if it is as big as a point.
 _PAIR_BUDGET = 2**21
@@ -151,7 +151,7 @@ class AllPairs(Pairs):
             return jax.vmap(lambda y: function(x, y))(self.b.inputs)
 
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.b.inputs))
-        return map_rows(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
+        return map_blocks(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
 
     def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
         return matches.all_products(u, v)
@@ -161,9 +161,9 @@ class AllPairs(Pairs):
         width = min(self.shape[1], max(math.isqrt(pairs), pairs // self.shape[0]))
 
         def band(a: Points) -> Array:
-            return map_rows(lambda b: function(a, b).T, self.b, width).T
+            return map_blocks(lambda b: function(a, b).T, self.b, width).T
 
-        return map_rows(band, self.a, pairs // width)
+        return map_blocks(band, self.a, pairs // width)
 
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         return distances.sum_over_features(term, *self.vectors(), scale)
@@ -194,7 +194,7 @@ class MatchedPairs(Pairs):
 
     def blocks(self, function: Callable[[Points, Points], Array], size: int) -> Array:
         each = jax.vmap(lambda pair: function(*take(pair, None))[0, 0])
-        return map_rows(each, (self.a, self.b), max(1, _PAIR_BUDGET // size))
+        return map_blocks(each, (self.a, self.b), max(1, _PAIR_BUDGET // size))
 
     def sum_over_features(self, term: Callable[[Array], Array], scale: Array) -> Array:
         x, y = self.vectors()

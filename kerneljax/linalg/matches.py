@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from kerneljax.core.arrays import inner, take
-from kerneljax.linalg.tiles import map_rows
+from kerneljax.linalg.tiles import map_blocks
 
 # Common keys go through dense products, so many at a time.
 _DENSE = 128
@@ -103,7 +103,7 @@ def matched_products(a: Counts, b: Counts) -> Array:
         before = jnp.cumulative_sum(b.counts[index.origin], include_initial=True)
         return jnp.sum(a.counts * (before[start + length] - before[start]))
 
-    return map_rows(lambda rows: jax.vmap(product)(*rows), lax.stop_gradient((a, b)), 1024)
+    return map_blocks(lambda rows: jax.vmap(product)(*rows), lax.stop_gradient((a, b)), 1024)
 
 
 def all_products(a: Counts, b: Counts) -> Array:

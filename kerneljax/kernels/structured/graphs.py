@@ -16,7 +16,7 @@ from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.pairs import Pairs, Points
 from kerneljax.kernels.structured.graph_inputs import Graphs
 from kerneljax.linalg.matches import Counts, as_hash, as_key, mix
-from kerneljax.linalg.tiles import map_rows
+from kerneljax.linalg.tiles import map_blocks
 
 
 def _graphs(X: PyTree, kernel: Any) -> Graphs:
@@ -175,7 +175,7 @@ class Graphlet(TileKernel):
     def prepare(self, X: PyTree) -> Array:
         graphs = _graphs(X, self)
         most = max(1, 2**20 // (graphs.labels.shape[1] * graphs.edges.shape[1]))
-        return map_rows(jax.vmap(self._counts), graphs, most)
+        return map_blocks(jax.vmap(self._counts), graphs, most)
 
     def _counts(self, graph: Graphs) -> Array:
         """Copies of each subgraph, less those that lie inside a denser one."""
