@@ -22,6 +22,7 @@ BENCHMARKS = (
     "svm",
     "scale",
     "scale_accuracy",
+    "structured",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")
 

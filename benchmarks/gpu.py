@@ -6,7 +6,6 @@ Each case has a process of its own, so that JAX and PyTorch take turns with the 
 import os
 import subprocess
 import sys
-import time
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
@@ -16,7 +15,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 import kerneljax as kj
-from benchmarks.timing import duration, fact, header, row, seconds
+from benchmarks.timing import duration, fact, header, once, row, seconds
 
 rng = np.random.default_rng(0)
 
@@ -113,13 +112,6 @@ def mmd():
         gap = np.abs(gradient - expected).max() / np.abs(expected).max()
         work = f"MMD and gradient, {name}, n = 32,768, d = 64"
         row(work, ours, peers, 3, f"gradients within {gap:.0e}")
-
-
-def once(function, *args):
-    """The time of a first call, compiling included, and its result."""
-    start = time.perf_counter()
-    result = jax.block_until_ready(function(*args))
-    return time.perf_counter() - start, result
 
 
 def svm(n):

@@ -5,19 +5,17 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-import optax
 
 import kerneljax as kj
 
 jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
-x, grid = rng.uniform(-2, 2, 120), np.linspace(-2, 2, 400)
-y = np.sign(x) + 0.3 * np.sin(2 * x) + rng.normal(0, 0.05, 120)
-options = {"optimizer": optax.adam(0.02), "max_steps": 3000, "tol": 1e-3}
+x, grid = rng.uniform(-2, 2, 80), np.linspace(-2, 2, 400)
+y = np.sign(x) + 0.3 * np.sin(2 * x) + rng.normal(0, 0.05, 80)
 
 
 def train(loss, params):
-    return kj.minimize(loss, params, **options).params
+    return kj.minimize(loss, params, tol=1e-2).params
 
 
 # With Equinox, the network is part of the kernel, and its weights train with the rest.

@@ -25,7 +25,7 @@ def measurements(n):
     return {"molecule": kj.encode_graphs(bonds, atoms), "kelvin": kelvin}, y
 
 
-(X, y), (X_new, y_new) = measurements(200), measurements(60)
+(X, y), (X_new, y_new) = measurements(90), measurements(60)
 kernel = kj.TensorProduct(molecule=kj.WeisfeilerLehman(depth=2), kelvin=kj.RBF(100.0))
 gp = kj.tune(kj.GP(kernel), X, y).params
 mean, variance = gp.condition(X, y).mean_and_variance(X_new, include_noise=True)

@@ -172,7 +172,7 @@ def test_coregionalised_outputs_are_a_kronecker_product_and_share_what_they_lear
     data = kj.stack_outputs((x, np.sin(x) + noise), (x[:12], -2 * np.sin(x[:12]) + noise[-12:]))
     post = kj.tune(kj.GP(k, mean=kj.fixed(0.0)), *data).params.condition(*data)
     close(post.predict((x, np.ones(40))), -2 * np.sin(x), 0.1)
-    with pytest.raises(ValueError, match="X holds 2, but .* output numbers, from 0 to 1"):
+    with pytest.raises(ValueError, match=r"X holds 2, but .* output numbers, from 0 to 1"):
         post.predict(([0.0], [2]))
     with pytest.raises(ValueError, match="2 kernels but X has 3 parts"):
         k(X)

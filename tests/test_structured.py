@@ -142,7 +142,7 @@ def test_kernels_between_nodes_are_functions_of_the_laplacian():
     k = kj.GraphMatern(nx.from_numpy_array(A), 0.7, nu=1.3)
     close(k(nodes), unit(linalg.fractional_matrix_power(2.6 / 0.49 * np.eye(10) + L, -1.3)))
     kj.testing.check_kernel(k, nodes)
-    with pytest.raises(ValueError, match="X holds 10, but .* node numbers, from 0 to 9"):
+    with pytest.raises(ValueError, match=r"X holds 10, but .* node numbers, from 0 to 9"):
         k([10])
 
 

@@ -40,6 +40,12 @@ KERNELS = {
     "multiquadric": lambda: kj.InverseMultiquadric([0.7, 1.9]),
     "energy": kj.Energy,
     "stein": lambda: kj.Stein(kj.RBF([0.7, 1.9]), score=lambda x: -(x**3)),
+    "any_order": lambda: kj.GeneralMatern(1.3, nu=2.7),
+    "radial": lambda: kj.PoweredExponential(1.3, 1.6) + kj.Wendland([2.7, 3.9], order=2),
+    "waves": lambda: kj.SpectralMixture([0.6], [[0.2, -0.3]], [1.3]) * kj.Gibbs(jnp.cosh),
+    "changes": lambda: kj.ChangePoints([kj.CosineSimilarity(), kj.Tanimoto()], 0.2, 0.6),
+    "networks": lambda: kj.WeightedSum([kj.NTK(2), kj.NNGP(2, "erf"), kj.ArcCosine(2)]),
+    "gradients": lambda: kj.Fisher(lambda p, x: -jnp.cosh(p @ x), [0.3, 0.6], [[1, 2], [2, -1]]),
     "pair_only": lambda: Gibbs(0.3),
     "custom": lambda: kj.Custom(lambda p, x, y: jnp.exp(p * x @ y), 0.3),
 }
