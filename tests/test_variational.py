@@ -6,7 +6,8 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import kerneljax as kj
-from tests.helpers import KEY, check_transforms, close, normal, padded, regression
+from kerneljax.linalg.roots import triangular_dot
+from tests.helpers import KEY, check_transforms, close, differences, normal, padded, regression
 
 X, y = regression(40)
 NEW, Z = normal(4, 2, seed=3), normal(6, 2, seed=1)
@@ -49,6 +50,26 @@ def test_a_gaussian_likelihood_recovers_the_collapsed_bound(dtype):
     posteriors = gp.condition(padded_X, padded_y, mask=mask), sparse.condition(X, y)
     close(*(post.mean_and_variance(NEW, include_noise=True) for post in posteriors), tolerance)
     assert posteriors[0].info.steps == 1
+
+
+def test_crowded_inducing_points_keep_the_gradient_right(dtype):
+    # At the best q the gradient is that of the collapsed bound, here the marginal likelihood.
+    x = np.linspace(0, 6, 500)
+    y, Z = np.sin(2 * x) + 0.1 * normal(500), np.r_[np.linspace(0, 6, 50), 0, 0]
+    gp = kj.VariationalGP(1.7 * kj.RBF(0.8), Z, kj.Gaussian(0.01)).with_best_q(x, y)
+    gradient = jax.tree.leaves(jax.grad(kj.VariationalGP.elbo)(gp, x, y).kernel)
+    K = lambda scale, length: scale * np.exp(-0.5 * (np.subtract.outer(x, x) / length) ** 2)
+    exact = lambda length, scale: stats.multivariate_normal.logpdf(
+        y, cov=K(scale, length) + 0.01 * np.eye(500)
+    )
+    expected = differences(lambda p: exact(*p), [0.8, 1.7])
+    close(np.sort(gradient), np.sort(expected), 0.02 if dtype == "float32" else 1e-3)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_triangular_products_skip_only_zeros(lower):
+    T, B = (np.tril if lower else np.triu)(normal(601, 601)), normal(601, 3, seed=1)
+    close(jax.jit(lambda T, B: triangular_dot(T, B, lower=lower))(T, B), T @ B)
 
 
 def test_minibatches_are_unbiased():

@@ -5,7 +5,6 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import inner
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
@@ -37,11 +36,14 @@ class NystromFeatures(KernelFeatures):
 
     def bind(self) -> Transform:
         root = landmark_root(self.kernel, self.kernel.points(self.landmarks), self.kept)
-        kernel, W = self.kernel, root.info.guard(root.inverse)
+        kernel, whiten = (
+            self.kernel,
+            root._replace(inverse=root.info.guard(root.inverse)).whitening(),
+        )
         for name in self.parts:
             kernel = kernel.component(name)
         landmarks = kernel.points(self.landmarks)
-        return lambda X: inner(kernel.strict_tile(kernel.points(X), landmarks), W)
+        return lambda X: whiten(kernel.strict_tile(landmarks, kernel.points(X))).T
 
     def check(self, rows: Rows) -> None:
         check_same_features(rows, self.landmarks, "the landmarks' X", self.columns)

@@ -3,6 +3,8 @@
 With `W = L^-1` at hand, whitening any number of rows is a matrix product.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, inner, is_single
+from kerneljax.core.arrays import dot, epsilon, is_single
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import packed
 from kerneljax.linalg.jitter import least_jitter, singular_ladder
+from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.tiles import even_size
 from kerneljax.linalg.triangle import factorize
 
 
@@ -44,6 +48,13 @@ class Root(NamedTuple):
         """`A^-1 B`, and the diagonal of `B^T A^-1 B` with the first-order error taken out."""
         X = dot(dot(self.inverse, B).T, self.inverse).T
         return X, jnp.sum(X * (2 * B - dot(self.matrix, X)), axis=0)
+
+    def whitening(self) -> Callable[[Array], Array]:
+        """`B -> L^-1 B`, with the derivative in `A` taken from the result and not from `B`.
+
+        Through `inverse`, the rounding of a sum over the columns of `B` would be magnified.
+        """
+        return functools.partial(_whiten, self.inverse, _turn(self.matrix, self.inverse))
 
 
 @jax.jit(static_argnames=("ladder", "error"))
@@ -103,7 +114,47 @@ def as_inverse_root(A: Array, W: Array) -> Array:
 
 @as_inverse_root.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # dW = -Phi(W dA W^T) W, where Phi keeps the lower triangle and halves its diagonal.
     W = with_its_rule(as_inverse_root, *primals)
-    inside = inner(dot(W, (tangents[0] + tangents[0].T) / 2), W)
-    return W, -dot(inside * (jnp.tri(len(W), dtype=W.dtype) - jnp.eye(len(W)) / 2), W)
+    return W, triangular_dot(_relative_change(W, tangents[0]), W)
+
+
+def _relative_change(W: Array, dA: Array) -> Array:
+    """`dW W^-1 = -Phi(W dA W^T)`, where Phi keeps the lower triangle and halves its diagonal."""
+    inside = triangular_dot(W, triangular_dot(W, dA).T)
+    # Symmetrised last, so that in reverse mode it comes first: a triangle alone would not cancel
+    # against W, and would leave rounding of the size of A^-1.
+    inside = (inside + inside.T) / 2
+    return inside * (jnp.eye(len(W), dtype=W.dtype) / 2 - jnp.tri(len(W), dtype=W.dtype))
+
+
+@jax.custom_jvp
+def _turn(A: Array, W: Array) -> Array:
+    """Zero. Its tangent is `dW W^-1`, which all the blocks that `_whiten` sees can share."""
+    return jnp.zeros_like(W)
+
+
+@_turn.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jnp.zeros_like(primals[1]), _relative_change(primals[1], tangents[0])
+
+
+@jax.custom_jvp
+def _whiten(W: Array, turn: Array, B: Array) -> Array:
+    return triangular_dot(W, B)
+
+
+@_whiten.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (W, _, B), (_, turn, dB) = primals, tangents
+    whitened = triangular_dot(W, B)
+    return whitened, triangular_dot(W, dB) + triangular_dot(turn, whitened)
+
+
+def triangular_dot(T: Array, B: Array, *, lower: bool = True) -> Array:
+    """`T @ B` for a triangular `T`, by up to four strips of rows that leave out most zeros."""
+    m = len(T)
+    size, strips = even_size(m, max(tuning().sum_tile // 2, -(-m // 4))), []
+    for start in range(0, m, size):
+        used = slice(start + size) if lower else slice(start, m)
+        strips.append(dot(T[start : start + size, used], B[used]))
+    return jnp.concatenate(strips)

@@ -162,7 +162,7 @@ class InducingPosterior(_KernelPosterior):
     def _variance(self, X: PyTree) -> tuple[Array, None]:
         def latent(points: Points) -> Array:
             A = dot(self.whitener, self._cross(points))
-            return marginal_variances(self.kernel.diagonal(points), A, self.root)
+            return marginal_variances(self.kernel.diagonal(points), A, dot(self.root.mT, A))
 
         variance = map_rows(latent, self.kernel.points(X), tuning().sum_tile)
         return variance[:, 0] if len(self.root) == 1 else variance, None
@@ -181,10 +181,9 @@ class InducingPosterior(_KernelPosterior):
         return dot(self.whitener.T, drawn - whitened), self.info
 
 
-def marginal_variances(prior: Array, A: Array, root: Array) -> Array:
-    """`(rows, t)`, from the whitened cross-covariance `A` and t roots."""
-    kept = jnp.sum(dot(root.mT.reshape(-1, len(A)), A).reshape(len(root), *A.shape) ** 2, axis=1)
-    return (prior - jnp.sum(A**2, axis=0) + kept).T
+def marginal_variances(prior: Array, A: Array, spread: Array) -> Array:
+    """`(rows, t)`, from the whitened cross-covariance `A`, and `R^T A` for each of t roots."""
+    return (prior - jnp.sum(A**2, axis=0) + jnp.sum(spread**2, axis=1)).T
 
 
 class FeaturePosterior(Posterior):

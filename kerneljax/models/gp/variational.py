@@ -27,7 +27,7 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.iterative import check_tolerance
-from kerneljax.linalg.roots import Root
+from kerneljax.linalg.roots import Root, triangular_dot
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.inducing import InducingModel, in_data_units
 from kerneljax.models.gp.mean import captured, mean_at
@@ -249,18 +249,20 @@ def _prior(gp: VariationalGP) -> Root:
 
 
 def _objective(
-    gp: VariationalGP, W: Array, rows: tuple, n_total: Any = None
+    gp: VariationalGP, prior: Root, rows: tuple, n_total: Any = None
 ) -> Callable[[Belief], Array]:
     """The negative ELBO as a function of `q`."""
     kernel, Z, shape = gp.kernel, gp.kernel.points(gp.inducing), gp.likelihood.latent_shape
+    whiten = prior.whitening()
 
     def loss(q: Belief) -> Array:
         def add(block: tuple, counts: Array) -> tuple[Array, Array]:
             X, y, mask = block
             points, counts = kernel.points(X), counts if mask is None else counts * mask
-            A = dot(W, kernel.strict_tile(Z, points))
+            A = whiten(kernel.strict_tile(Z, points))
             mean = mean_at(gp.mean, X, shape) + dot(q.mean, A).T.reshape(len(y), *shape)
-            variance = marginal_variances(kernel.diagonal(points), A, q.root).reshape(mean.shape)
+            spread = jax.vmap(lambda R: triangular_dot(R.T, A, lower=False))(q.root)
+            variance = marginal_variances(kernel.diagonal(points), A, spread).reshape(mean.shape)
             terms = gp.likelihood.expected_log_density(y, mean, variance)
             # Some likelihoods only compare y, which would hide the NaN of an impossible one.
             return jnp.sum(counts * (terms + 0 * y)), jnp.sum(counts)
@@ -276,7 +278,7 @@ def _elbo(
     gp: VariationalGP, X: PyTree, y: Array, mask: Array | None, n_total: Any
 ) -> tuple[Array, Info]:
     prior = _prior(gp)
-    value = -_objective(gp, prior.inverse, (X, y, mask), n_total)(gp._q)
+    value = -_objective(gp, prior, (X, y, mask), n_total)(gp._q)
     info = prior.info.require(jnp.isfinite(value), Status.NOT_FINITE)
     return info.guard(value), info
 
@@ -301,7 +303,7 @@ def _best_q(
         return means - means.mean(axis=0) if isinstance(gp.likelihood, Softmax) else means
 
     prior = _prior(gp)
-    arguments = gp, prior.inverse, (X, y, mask)
+    arguments = gp, prior, (X, y, mask)
     losses = _objective(*arguments), _objective(*jax.lax.stop_gradient(arguments))
     q, info = optimum(*losses, gp._q, tidy, tol, max_steps)
     report = info.replace(code=prior.info.code, jitter=prior.info.jitter)
