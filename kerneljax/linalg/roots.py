@@ -120,7 +120,7 @@ def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 def _relative_change(W: Array, dA: Array) -> Array:
     """`dW W^-1 = -Phi(W dA W^T)`, where Phi keeps the lower triangle and halves its diagonal."""
-    inside = triangular_dot(W, triangular_dot(W, dA).T)
+    inside = triangular_dot(W, triangular_dot(W, dA, tangent=True).T, tangent=True)
     # Symmetrised last, so that in reverse mode it comes first: a triangle alone would not cancel
     # against W, and would leave rounding of the size of A^-1.
     inside = (inside + inside.T) / 2
@@ -135,7 +135,7 @@ def _turn(A: Array, W: Array) -> Array:
 
 @_turn.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return jnp.zeros_like(primals[1]), _relative_change(primals[1], tangents[0])
+    return with_its_rule(_turn, *primals), _relative_change(primals[1], tangents[0])
 
 
 @jax.custom_jvp
@@ -147,14 +147,25 @@ def _whiten(W: Array, turn: Array, B: Array) -> Array:
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (W, _, B), (_, turn, dB) = primals, tangents
     whitened = triangular_dot(W, B)
-    return whitened, triangular_dot(W, dB) + triangular_dot(turn, whitened)
+    return whitened, triangular_dot(W, dB, tangent=True) + triangular_dot(turn, whitened)
 
 
-def triangular_dot(T: Array, B: Array, *, lower: bool = True) -> Array:
-    """`T @ B` for a triangular `T`, by up to four strips of rows that leave out most zeros."""
-    m = len(T)
-    size, strips = even_size(m, max(tuning().sum_tile // 2, -(-m // 4))), []
-    for start in range(0, m, size):
-        used = slice(start + size) if lower else slice(start, m)
-        strips.append(dot(T[start : start + size, used], B[used]))
+def triangular_dot(T: Array, B: Array, *, lower: bool = True, tangent: bool = False) -> Array:
+    """`T @ B` for a triangular `T`, in up to 4 x 4 tiles so as to leave out most of its zeros.
+
+    XLA is slow where the first factor is transposed, so each tile is stored the way that it is
+    used: transposed if `B` is a `tangent`, for which reverse mode multiplies by `T^T`.
+    """
+    size = even_size(len(T), max(tuning().sum_tile // 2, -(-len(T) // 4)))
+    if not (edges := list(range(size, len(T), size))):
+        return dot(T, B)
+
+    def product(tile: Array, block: Array) -> Array:
+        stored = lax.optimization_barrier
+        return dot(stored(tile.T).T if tangent else stored(tile), block)
+
+    blocks, strips = jnp.split(B, edges), []
+    for i, strip in enumerate(jnp.split(T, edges)):
+        pairs = list(zip(jnp.split(strip, edges, axis=1), blocks, strict=True))
+        strips.append(sum(product(*pair) for pair in (pairs[: i + 1] if lower else pairs[i:])))
     return jnp.concatenate(strips)
