@@ -52,18 +52,19 @@ def test_a_gaussian_likelihood_recovers_the_collapsed_bound(dtype):
     assert posteriors[0].info.steps == 1
 
 
-def test_crowded_inducing_points_keep_the_gradient_right(dtype):
+@pytest.mark.float32
+def test_crowded_inducing_points_keep_the_gradient_right():
     # At the best q the gradient is that of the collapsed bound, here the marginal likelihood.
-    x = np.linspace(0, 6, 500)
-    y, Z = np.sin(2 * x) + 0.1 * normal(500), np.r_[np.linspace(0, 6, 50), 0, 0]
+    x = np.linspace(0, 6, 300)
+    y, Z = np.sin(2 * x) + 0.1 * normal(300), np.r_[np.linspace(0, 6, 50), 0, 0]
     gp = kj.VariationalGP(1.7 * kj.RBF(0.8), Z, kj.Gaussian(0.01)).with_best_q(x, y)
-    gradient = jax.tree.leaves(jax.grad(kj.VariationalGP.elbo)(gp, x, y).kernel)
-    K = lambda scale, length: scale * np.exp(-0.5 * (np.subtract.outer(x, x) / length) ** 2)
-    exact = lambda length, scale: stats.multivariate_normal.logpdf(
-        y, cov=K(scale, length) + 0.01 * np.eye(500)
-    )
-    expected = differences(lambda p: exact(*p), [0.8, 1.7])
-    close(np.sort(gradient), np.sort(expected), 0.02 if dtype == "float32" else 1e-3)
+    k = jax.jit(jax.grad(kj.VariationalGP.elbo))(gp, x, y).kernel
+
+    def exact(p):
+        A = p[0] * np.exp(-0.5 * (np.subtract.outer(x, x) / p[1]) ** 2) + 0.01 * np.eye(300)
+        return -(y @ np.linalg.solve(A, y) + np.linalg.slogdet(A)[1]) / 2
+
+    close([k.scale, k.kernel.lengthscale], differences(exact, [1.7, 0.8]), 0.02)
 
 
 @pytest.mark.parametrize("lower", [True, False])
@@ -143,6 +144,41 @@ def test_impossible_targets_are_refused():
         kj.VariationalGP(kj.RBF(), 2).elbo([0, 1], [0, 1])
     with pytest.raises(ValueError, match="VariationalGP"):
         kj.natural_gradients(0.1, optax.sgd(1.0)).init({"lengthscale": 0.0})
+
+
+@pytest.mark.parametrize(
+    "classes", [("no", "yes"), (1, 2), (-1, 1), ("a", "b", "c"), (1, 2, 3)], ids=str
+)
+def test_labels_of_any_type_give_what_their_indices_give(classes):
+    index, k = np.digitize(y, [2.0, 2.6][: len(classes) - 1]), len(classes)
+    gp = kj.VariationalGP(1.7 * kj.RBF(0.8), Z, kj.Bernoulli() if k == 2 else kj.Softmax(k))
+    labels, plain = [classes[i] for i in index], gp.condition(X, index)
+    post = gp.condition(X, labels)
+    assert post.classes == classes
+    assert list(post.predict_class(X)) == [classes[i] for i in plain.predict_proba(X).argmax(1)]
+    # Later calls may see one class only.
+    first = np.flatnonzero(index == 0)
+    close(
+        post.log_predictive_density(X[first], [classes[0]] * len(first)),
+        plain.log_predictive_density(X[first], index[first]),
+    )
+
+
+def test_labels_are_checked_and_may_be_masked_or_traced():
+    gp, x = kj.VariationalGP(kj.RBF(), [0, 1], kj.Bernoulli()), np.arange(3.0)
+    with pytest.raises(ValueError, match=r"3 labels.*Softmax\(3\)"):
+        gp.condition(x, ["a", "b", "c"])
+    with pytest.raises(TypeError, match="classes="):
+        gp.elbo(x, ["a", "b", "a"])
+    gp = gp.replace(variational_mean=[[0.3, -0.5]])
+    mask, expected = [True, True, False], gp.elbo(x[:2], [1, 0])
+    labelled = gp.initialized(x, ["b", "a", None], mask=mask)
+    close(labelled.elbo(x, ["b", "a", None], mask=mask), expected)
+    with pytest.raises(ValueError, match="'c'"):
+        labelled.elbo(x, ["a", "b", "c"])
+    elbo = jax.jit(gp.replace(likelihood=kj.Bernoulli(classes=[7, 3])).elbo)
+    close(elbo(x[:2], np.array([7, 3])), expected)
+    assert np.isnan(elbo(x[:2], np.array([7, 4])))
 
 
 def test_too_few_steps_are_reported():

@@ -3,19 +3,30 @@
 import abc
 import functools
 import math
+import reprlib
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, log_ndtr, logsumexp, ndtr
 from jaxtyping import Array
 
-from kerneljax.core.arrays import float_dtype, safe_sqrt, weighted_mean, weighted_variance
-from kerneljax.core.fields import Parameter, positive
-from kerneljax.core.inputs import check_count
+from kerneljax.core.arrays import (
+    float_dtype,
+    is_traced,
+    nan_unless,
+    safe_sqrt,
+    weighted_mean,
+    weighted_variance,
+)
+from kerneljax.core.failure import NumericalError
+from kerneljax.core.fields import Parameter, positive, static
+from kerneljax.core.inputs import Rows, as_values, check_count
 from kerneljax.core.module import Module
+from kerneljax.models.labels import as_classes, as_labels
 
 _HERMITE_NODES, _SOBOL_NODES = 32, 128
 
@@ -83,6 +94,26 @@ class Likelihood(Module):
     def probabilities(self, mean: Array, variance: Array) -> Array:
         """Those of the classes, `(n, n_classes)`."""
         raise TypeError(f"A {type(self).__name__} likelihood has no classes.")
+
+    def as_targets(self, y: Any, rows: Rows) -> Array:
+        """The user's `y` as `log_density` takes it. Under a transform, impossible ones are NaN."""
+        y = as_values(y, "y", rows, max_ndim=1)
+        with jax.ensure_compile_time_eval():
+            is_possible, expected = self.support(y)
+            is_possible = is_possible if rows.mask is None else is_possible | ~rows.mask
+        if is_traced(is_possible):
+            return nan_unless(is_possible, y)
+        if not np.all(possible := np.asarray(is_possible)):
+            row = int(np.argmin(possible))
+            raise ValueError(
+                f"For a {type(self).__name__} likelihood y must hold {expected}, but row {row} "
+                f"is {np.asarray(y)[row]:g}."
+            )
+        return y
+
+    def labelled_by(self, y: Any, rows: Rows) -> Self:
+        """The likelihood with the classes of `y`, if it needs any and has none yet."""
+        return self
 
     def _nodes(self, mean: Array, variance: Array) -> tuple[Array, Array]:
         nodes, weights = (jnp.asarray(v, mean.dtype) for v in _rule(self.latent_shape))
@@ -213,12 +244,63 @@ class Poisson(Likelihood):
         return jnp.log(weighted_mean(y, weights) + 0.01), jnp.ones((), float_dtype())
 
 
-class Bernoulli(Likelihood):
-    """Two classes, 0 and 1 or -1 and 1, with $p(y = 1) = \\Phi(f)$: the probit link.
+class Categorical(Likelihood):
+    """One over labels of any type. `log_density` sees their positions in `classes`.
+
+    Attributes:
+        classes: the labels, in sorted order. Without them, `y` holds the positions themselves.
+    """
+
+    classes: tuple[Any, ...] | None = static(None, kw_only=True)
+    n_classes: eqx.AbstractVar[int]  # pyright: ignore
+
+    def validate(self) -> None:
+        check_count(self.n_classes, "n_classes", 2)
+        object.__setattr__(self, "classes", classes := as_classes(self.classes))
+        if classes is not None and len(classes) != self.n_classes:
+            raise ValueError(
+                f"This {type(self).__name__} likelihood has {self.n_classes} classes, but there "
+                f"are {len(classes)} labels, {reprlib.repr(classes)}. Use "
+                f"kj.Softmax({len(classes)})."
+            )
+
+    def as_targets(self, y: Any, rows: Rows) -> Array:
+        if self.classes is not None:
+            index = as_labels(y, rows, rows.mask, self.classes).index
+            targets = jnp.where(index < 0, jnp.nan, index).astype(float_dtype())
+            return targets if rows.mask is None else jnp.where(rows.mask, targets, 0)
+        try:
+            return super().as_targets(y, rows)
+        except (TypeError, ValueError) as error:
+            # A minibatch may lack a class, so the labels are never inferred here.
+            error.add_note(
+                "For other labels, pass classes= to the likelihood, or call "
+                "model.initialized(X, y) on all the rows first."
+            )
+            raise
+
+    def labelled_by(self, y: Any, rows: Rows) -> Self:
+        if self.classes is not None or is_traced((y, rows.mask)):
+            return self
+        try:
+            with jax.ensure_compile_time_eval():
+                is_signed = np.any(np.asarray(super().as_targets(y, rows)) < 0)
+        except (TypeError, ValueError, NumericalError):
+            return self.replace(classes=as_labels(y, rows, rows.mask, None).classes)
+        return self.replace(classes=(-1, 1)) if is_signed else self
+
+
+class Bernoulli(Categorical):
+    """Two classes, of which the later has probability $\\Phi(f)$: the probit link.
+
+    The labels are 0 and 1, -1 and 1, or any two: `condition` and `tune` infer them, and under a
+    transform they are passed as `classes=`.
 
     >>> print(f"{jnp.exp(kj.Bernoulli().log_density(1.0, 1.0)):.4f}")
     0.8413
     """
+
+    n_classes: int = eqx.field(default=2, static=True, init=False, repr=False)
 
     def log_density(self, y: Array, f: Array) -> Array:
         return log_ndtr(jnp.where(y > 0, f, -f))
@@ -238,20 +320,17 @@ class Bernoulli(Likelihood):
         return (y == 1) | (y == jnp.where(jnp.any(y < 0), -1, 0)), "0 and 1, or -1 and 1"
 
 
-class Softmax(Likelihood):
-    """Classes 0 to `n_classes - 1`, with one latent function each and $p(y = c) \\propto e^{f_c}$.
+class Softmax(Categorical):
+    """Classes with one latent function each, and $p(y = c) \\propto e^{f_c}$.
 
-    Means and variances are `(n, n_classes)`. Expectations are over 128 or more fixed quasi-random
-    nodes, so they need no key.
+    The labels are indices from 0, or of any type as for `Bernoulli`. Means and variances are
+    `(n, n_classes)`. Expectations are over 128 or more fixed quasi-random nodes, and need no key.
 
     >>> print(f"{jnp.exp(kj.Softmax(4).log_density(jnp.ones(1), jnp.zeros((1, 4))))[0]:.2f}")
     0.25
     """
 
     n_classes: int
-
-    def validate(self) -> None:
-        check_count(self.n_classes, "n_classes", 2)
 
     @property
     def latent_shape(self) -> tuple[int, ...]:

@@ -49,13 +49,19 @@ class InducingModel(Module):
         # Encoded strings, graphs and sets cannot move by small steps.
         return super().is_fixed(name) or (name == "inducing" and isinstance(self.inducing, Module))
 
-    def initialized(self, X: Any, *, mask: Any = None, key: Array | None = None) -> Self:
+    def initialized(
+        self, X: Any, y: Any = None, *, mask: Any = None, key: Array | None = None
+    ) -> Self:
         """The model with inducing points chosen from `X`, if it has only their number so far.
 
         They are drawn by randomly pivoted Cholesky, as by `inducing_points`, and are at most as
-        many as the rows. `tune` and `condition` call this themselves.
+        many as the rows. A likelihood over classes takes its labels from `y`. `tune` and
+        `condition` call this themselves.
         """
-        return self if self.inducing is not None else self._placed(as_rows(X, mask=mask), key)
+        return self._initialized(as_rows(X, mask=mask), y, key)
+
+    def _initialized(self, rows: Rows, y: Any, key: Array | None) -> Self:
+        return self._placed(rows, key)
 
     def _placed(self, rows: Rows, key: Array | None = None) -> Self:
         if self.inducing is not None:

@@ -1,7 +1,7 @@
 """The stochastic variational GP of Hensman et al., for any likelihood and for minibatches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,13 +15,12 @@ from kerneljax.core.arrays import (
     float_dtype,
     is_single,
     is_traced,
-    nan_unless,
     safe_divide,
     take,
 )
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
-from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights, check_count
+from kerneljax.core.inputs import Rows, as_rows, as_weights, check_count
 from kerneljax.features.landmarks import landmark_root
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale
@@ -33,7 +32,8 @@ from kerneljax.models.gp.inducing import InducingModel, in_data_units
 from kerneljax.models.gp.mean import captured, mean_at
 from kerneljax.models.gp.natural import MEAN, ROOT, Belief, natural_gradients, optimum
 from kerneljax.models.gp.posteriors import InducingPosterior, marginal_variances
-from kerneljax.models.likelihoods import Gaussian, Likelihood, Softmax
+from kerneljax.models.labels import decode
+from kerneljax.models.likelihoods import Categorical, Gaussian, Likelihood, Softmax
 from kerneljax.optimize.tune import SearchSpace
 
 
@@ -43,9 +43,9 @@ class VariationalPosterior(InducingPosterior):
     With `Softmax`, means and variances are `(m, n_classes)` and covariances `(n_classes, m, m)`.
 
     >>> gp = kj.VariationalGP(4.0 * kj.RBF(2.0), inducing=4, likelihood=kj.Bernoulli())
-    >>> post = gp.condition([-3, -2, 2, 3], [0, 0, 1, 1])
-    >>> print(f"{post.predict_proba([3])[0, 1]:.1f}")
-    0.9
+    >>> post = gp.condition([-3, -2, 2, 3], ["low", "low", "up", "up"])
+    >>> print(f"{post.predict_proba([3])[0, 1]:.1f}", post.predict_class([-3, 3]))
+    0.9 ['low' 'up']
     """
 
     likelihood: Likelihood  # pyright: ignore
@@ -59,9 +59,25 @@ class VariationalPosterior(InducingPosterior):
         """The probability of each class, `(m, n_classes)`."""
         return _apply(self.likelihood, "probabilities", *self.mean_and_variance(X))
 
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """The labels, in the order of the columns of `predict_proba`."""
+        if not isinstance(likelihood := self.likelihood, Categorical):
+            raise AttributeError(f"A {type(likelihood).__name__} likelihood has no classes.")
+        return likelihood.classes or tuple(range(likelihood.n_classes))
+
+    def predict_index(self, X: Any) -> Array:
+        """The position in `classes` of the likeliest, or -1 after a failed fit. Traceable."""
+        p = self.predict_proba(X)
+        return jnp.where(jnp.isnan(p).any(axis=1), -1, p.argmax(axis=1))
+
+    def predict_class(self, X: Any) -> np.ndarray:
+        """The likeliest label."""
+        return decode(self.predict_index(X), self.classes)
+
     def log_predictive_density(self, X: Any, y: Any) -> Array:
         """$\\log p(y_i \\mid \\text{data})$ for each new row, `(m,)`."""
-        y = _as_targets(self.likelihood, y, as_rows(X))
+        y = self.likelihood.as_targets(y, as_rows(X))
         return _apply(self.likelihood, "log_predictive_density", y, *self.mean_and_variance(X))
 
 
@@ -194,11 +210,15 @@ class VariationalGP(InducingModel):
         """How `tune` searches."""
         rows = as_rows(X, mask=mask)
         self._check_placed()
-        return _VariationalSpace(rows, _as_targets(self.likelihood, y, rows))
+        return _VariationalSpace(rows, self.likelihood.as_targets(y, rows))
 
     @property
     def _q(self) -> Belief:
         return Belief(self.variational_mean, jnp.tril(self.variational_root))
+
+    def _initialized(self, rows: Rows, y: Any, key: Array | None) -> Self:
+        gp = self._placed(rows, key)
+        return gp if y is None else gp.replace(likelihood=gp.likelihood.labelled_by(y, rows))
 
     def _check_placed(self) -> None:
         if self.inducing is None:
@@ -209,13 +229,16 @@ class VariationalGP(InducingModel):
 
     def _checked(self, rows: Rows, y: Any) -> tuple["VariationalGP", PyTree, Array, Array | None]:
         self._check_placed()
-        return self._admitted(rows), rows.values, _as_targets(self.likelihood, y, rows), rows.mask
+        gp, y = self._admitted(rows), self.likelihood.as_targets(y, rows)
+        if getattr(gp.likelihood, "classes", None):  # so that all labels share compiled code
+            gp = gp.replace(likelihood=gp.likelihood.replace(classes=None))
+        return gp, rows.values, y, rows.mask
 
     def _solved(
         self, rows: Rows, y: Any, key: Any, tol: float | None, max_steps: int
     ) -> tuple["VariationalGP", Info]:
         check_tolerance(tol, "tol")
-        tol, gp = tol or (1e-2 if is_single() else 1e-5), self._placed(rows, key)
+        tol, gp = tol or (1e-2 if is_single() else 1e-5), self._initialized(rows, y, key)
         q, info = _best_q(*gp._checked(rows, y), tol, check_count(max_steps, "max_steps"))
         info.deliver(q)
         return gp.replace(variational_mean=q.mean, variational_root=q.root), info
@@ -226,22 +249,6 @@ class VariationalGP(InducingModel):
         post = _posterior(gp, info)
         post = post.replace(expansion=post.expansion.replace(columns=columns or self.columns))
         return post.info.deliver(post)
-
-
-def _as_targets(likelihood: Likelihood, y: Any, rows: Rows) -> Array:
-    y = as_values(y, "y", rows, max_ndim=1)
-    with jax.ensure_compile_time_eval():
-        is_possible, expected = likelihood.support(y)
-        is_possible = is_possible if rows.mask is None else is_possible | ~rows.mask
-    if is_traced(is_possible):
-        return nan_unless(is_possible, y)
-    if not np.all(possible := np.asarray(is_possible)):
-        row = int(np.argmin(possible))
-        raise ValueError(
-            f"For a {type(likelihood).__name__} likelihood y must hold {expected}, but row {row} "
-            f"is {np.asarray(y)[row]:g}."
-        )
-    return y
 
 
 def _prior(gp: VariationalGP) -> Root:
