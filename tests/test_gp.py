@@ -189,6 +189,34 @@ class TestFloat32:
                     close(post(X[:50] + 0.05), peer.fit(X, y).predict(X[:50] + 0.05), 2e-3)
 
 
+@pytest.mark.float32
+def test_variances_far_below_the_priors_are_right_or_reported():
+    def posteriors(n):
+        X, new = (np.random.default_rng(seed).random((n, 2), "float32") for seed in (0, 1))
+        peer = GaussianProcessRegressor(1.3 * sk.RBF(scale), alpha=noise, optimizer=None)
+        exact = peer.fit(np.float64(X), X[:, 0]).predict(np.float64(new[:50]), return_std=True)[1]
+        return kj.GP(1.3 * kj.RBF(scale), noise).condition(X, X[:, 0]), new[:50], exact**2
+
+    scale, noise = 0.9, 1e-3
+    post, new, exact = posteriors(800)
+    close(post.mean_and_variance(new)[1] / exact, np.ones(50), 0.03)
+    close(np.diag(post.covariance(new)) / exact, np.ones(50), 0.03)
+    noise = 1.3e-4
+    post, new, exact = posteriors(800)
+    with pytest.raises(kj.NumericalError, match="jax_enable_x64"):
+        post.mean_and_variance(new)
+    close(post.mean_and_variance(new, include_noise=True)[1], exact + noise, 0.01)
+
+
+@pytest.mark.float32
+def test_a_prediction_that_overflows_raises():
+    x, kernel = np.linspace(-1, 1, 9), kj.Polynomial(5)
+    post, f = kj.GP(kernel).condition(x, x), kj.KernelRidge(kernel).fit(x, x)
+    for predict in (post.predict, post.mean_and_variance, f.predict):
+        with pytest.raises(kj.NumericalError, match="overflows"):
+            predict([0.5, 1e9])
+
+
 def test_an_indefinite_kernel_is_named():
     with pytest.raises(kj.NumericalError, match="not positive definite"):
         kj.GP(kj.Custom(lambda x, y: jnp.cos(3 * kj.distance(x, y)))).condition(*regression())

@@ -83,6 +83,11 @@ def multiply(system: System, V: Array) -> Array:
     return jnp.where(mask, KV + system.noise[:, None] * V, V)
 
 
+def column_products(U: Array, V: Array, *, full: bool) -> Array:
+    """`U^T V`, or only its diagonal."""
+    return dot(U.T, V) if full else jnp.sum(U * V, axis=0)
+
+
 class Iterations(Inverse):
     """`A^-1`, as a run of CG for each use."""
 
@@ -153,9 +158,7 @@ class Iterations(Inverse):
         state = self.iteration._replace(tol=tol, measure=excess).solve(self._multiply, constant)
         x, r = state.solution, state.r * state.size
 
-        def pairs(U: Array, V: Array) -> Array:
-            return dot(U.T, V) if full else jnp.sum(U * V, axis=0)
-
+        pairs = functools.partial(column_products, full=full)
         # The error in x is of first order in a derivative, which therefore refines it.
         refined = x + self.iteration.solve(self._multiply, r).solution
         rest = B - multiply(self.system, refined)

@@ -1,6 +1,6 @@
 """The form that nearly every fitted kernel model takes."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,15 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, is_traced, safe_sqrt, take
-from kerneljax.core.failure import Info
+from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_same_features
 from kerneljax.core.module import Module, as_parameter
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.linalg import tiles
+
+T = TypeVar("T")
 
 
 class KernelExpansion(Module):
@@ -52,7 +54,7 @@ class KernelExpansion(Module):
 
     def __call__(self, X: Any) -> Array:
         """The real-valued outputs: `(m,)` or `(m, t)`."""
-        return evaluate(self, self.accept(X).values)
+        return unless_overflowed(evaluate(self, self.accept(X).values), self.weights)
 
     def predict(self, X: Any) -> Array:
         """The predicted targets."""
@@ -76,6 +78,14 @@ class KernelExpansion(Module):
         kept = np.flatnonzero(np.any(as_columns(np.asarray(self.weights)) != 0, axis=1))  # pyright: ignore
         kept = kept if kept.size else np.zeros(1, int)
         return self.replace(X=take(self.X, kept), weights=self.weights[kept])
+
+
+def unless_overflowed(results: T, weights: Array) -> T:
+    """Raise if concrete `results` are not finite, unless a failed fit left NaN in `weights`."""
+    is_finite = lambda tree: all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))  # noqa: E731
+    if not is_traced((results, weights)) and not is_finite(results) and is_finite(weights):
+        Info.of().require(False, Status.NOT_FINITE).deliver(None)
+    return results
 
 
 @jax.jit

@@ -197,7 +197,7 @@ def _condition(gp: GP, X: PyTree, y: Array, mask: Array | None, key: Any) -> Pos
     fields = expansion, gp.mean, gp.noise_variance, inverse.whitener(), kept
     if isinstance(gp.solver, CG):
         return IterativePosterior(*fields, gp.solver)
-    return CholeskyPosterior(*fields)
+    return CholeskyPosterior(*fields, gp.solver.on_failure)
 
 
 @jax.jit(static_argnames="n_samples")

@@ -9,7 +9,7 @@ from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
 from kerneljax.features.base import FeatureMap
-from kerneljax.models.expansion import KernelExpansion, evaluate
+from kerneljax.models.expansion import KernelExpansion, evaluate, unless_overflowed
 from kerneljax.models.gp.mean import mean_at
 from kerneljax.models.linear import FeatureExpansion
 
@@ -43,7 +43,8 @@ class SampledFunction(Module):
 
     def __call__(self, X: Any) -> Array:
         """The values: `(m,)` or `(m, t)`."""
-        return _values(self, self.expansion.accept(X).values)
+        values = _values(self, self.expansion.accept(X).values)
+        return unless_overflowed(values, self.expansion.weights)
 
     predict = __call__
 

@@ -1,6 +1,7 @@
 """A Gaussian process after seeing data: the interface that all methods share."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -14,6 +15,7 @@ from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.jitter import jittered_root
+from kerneljax.models.expansion import unless_overflowed
 from kerneljax.models.gp.mean import mean_at
 from kerneljax.models.gp.paths import Expansion, SampledFunction, outputs
 
@@ -46,7 +48,7 @@ class Posterior(Module):
 
     def predict(self, X: Any) -> Array:
         """The posterior mean."""
-        return _mean(self, self.expansion.accept(X).values)
+        return self._deliver(_mean(self, self.expansion.accept(X).values), None)
 
     __call__ = predict
 
@@ -56,12 +58,12 @@ class Posterior(Module):
         Memory is linear in m: the covariance between new points is never formed.
         """
         X, noise = self.expansion.accept(X).values, self._noise(include_noise)
-        return self._deliver(*_mean_and_variance(self, X, noise))
+        return self._deliver(*self._compute(_mean_and_variance, X, noise))
 
     def covariance(self, X: Any, *, include_noise: bool = False) -> Array:
         """The `(m, m)` covariance."""
         X, noise = self.expansion.accept(X).values, self._noise(include_noise)
-        return self._deliver(*_covariance(self, X, noise))
+        return self._deliver(*self._compute(_covariance, X, noise))
 
     def sample(
         self,
@@ -74,7 +76,7 @@ class Posterior(Module):
     ) -> Any:
         """Joint draws, `(n_samples, m)` or `(n_samples, m, t)`, in O(m^3). Reports its jitter."""
         X, n_samples = self.expansion.accept(X).values, check_count(n_samples, "n_samples")
-        draws, info = _sample(self, X, self._noise(include_noise), key, n_samples)
+        draws, info = self._compute(_sample, X, self._noise(include_noise), key, n_samples)
         return info.deliver_number(draws, return_info, self._on_failure)
 
     def sample_function(self, *, key: Array, n_features: int = 2048) -> SampledFunction:
@@ -97,14 +99,15 @@ class Posterior(Module):
     def component(self, name: str) -> Self:
         """The posterior of one named part of the kernel. The prior mean belongs to no part."""
 
-    # What each method supplies, on checked inputs. The report is None if nothing was solved.
+    # What each method supplies, on checked inputs. The report is None if nothing can fail. The
+    # caller adds `noise`, beside which an error may be negligible.
 
     @abc.abstractmethod
-    def _variance(self, X: PyTree) -> tuple[Array, Info | None]:
+    def _variance(self, X: PyTree, noise: Array | float) -> tuple[Array, Info | None]:
         """`(m,)`, or `(m, t)` if the outputs differ."""
 
     @abc.abstractmethod
-    def _joint(self, X: PyTree) -> tuple[Array, Info | None]:
+    def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, Info | None]:
         """The covariance: `(m, m)`, or `(t, m, m)` if the outputs differ."""
 
     @abc.abstractmethod
@@ -114,12 +117,16 @@ class Posterior(Module):
     def _on_failure(self) -> OnFailure:
         return "raise"
 
-    def _deliver(self, result: Any, info: Info | None) -> Any:
-        return result if info is None else info.deliver(result, self._on_failure)
+    def _compute(self, function: Callable[..., tuple], *arguments: Any) -> tuple:
+        return function(self, *arguments)
 
-    def _noise(self, include_noise: bool) -> Array | None:
+    def _deliver(self, result: Any, info: Info | None) -> Any:
+        result = result if info is None else info.deliver(result, self._on_failure)
+        return unless_overflowed(result, self.expansion.weights)
+
+    def _noise(self, include_noise: bool) -> Array | float:
         if not include_noise:
-            return None
+            return 0.0
         if self.noise_variance is None:
             raise ValueError(
                 "The noise of this likelihood is not Gaussian, so only mean_and_variance can "
@@ -141,23 +148,23 @@ def _mean(post: Posterior, X: PyTree) -> Array:
 
 @jax.jit
 def _mean_and_variance(
-    post: Posterior, X: PyTree, noise: Array | None
+    post: Posterior, X: PyTree, noise: Array | float
 ) -> tuple[tuple[Array, Array], Info | None]:
-    mean, (variance, info) = _mean(post, X), post._variance(X)
-    variance = jnp.maximum(variance, 0) + (0 if noise is None else noise)
+    mean, (variance, info) = _mean(post, X), post._variance(X, noise)
+    variance = jnp.maximum(variance, 0) + noise
     return (mean, jnp.broadcast_to(by_row(variance, mean), mean.shape)), info
 
 
 @jax.jit
-def _covariance(post: Posterior, X: PyTree, noise: Array | None) -> tuple[Array, Info | None]:
-    C, info = post._joint(X)
-    variance = jnp.maximum(C, 0) + (0 if noise is None else noise)
+def _covariance(post: Posterior, X: PyTree, noise: Array | float) -> tuple[Array, Info | None]:
+    C, info = post._joint(X, noise)
+    variance = jnp.maximum(C, 0) + noise
     return jnp.where(jnp.eye(C.shape[-1], dtype=bool), variance, (C + C.mT) / 2), info
 
 
-@jax.jit(static_argnames="n_samples")
+@jax.jit(static_argnums=4)
 def _sample(
-    post: Posterior, X: PyTree, noise: Array | None, key: Array, n_samples: int
+    post: Posterior, X: PyTree, noise: Array | float, key: Array, n_samples: int
 ) -> tuple[Array, Info]:
     mean, prior_variance = _mean(post, X), post.kernel.variances(X)
     C, solved = _covariance(post, X, noise)

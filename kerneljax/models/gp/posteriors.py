@@ -1,6 +1,8 @@
 """The covariance and the pathwise draws of each method."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -8,15 +10,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, inner, safe_sqrt
-from kerneljax.core.failure import Info, OnFailure
+from kerneljax.core.arrays import (
+    as_columns,
+    dot,
+    epsilon,
+    inner,
+    is_single,
+    is_traced,
+    safe_divide,
+    safe_sqrt,
+)
+from kerneljax.core.failure import Info, OnFailure, Status
 from kerneljax.core.fields import data, static
 from kerneljax.features.fourier import draw_features
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.pairs import Points
-from kerneljax.linalg.iterative import CG, Iterations
+from kerneljax.linalg.cg import lengths
+from kerneljax.linalg.iterative import CG, Iterations, column_products, multiply
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.random import normal
+from kerneljax.linalg.solver import System
 from kerneljax.linalg.tiles import map_rows
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.paths import SampledFunction
@@ -74,6 +87,9 @@ class _ExactPosterior(_KernelPosterior):
     def _cross(self, points: Points) -> Array:
         return self.kept[:, None] * super()._cross(points)
 
+    def _system(self) -> System:
+        return system(self._whole, self.expansion.X, self.noise_variance, self.kept != 0)  # pyright: ignore
+
     @abc.abstractmethod
     def _solve(self, B: Array) -> tuple[Array, Info]: ...
 
@@ -88,21 +104,88 @@ class _ExactPosterior(_KernelPosterior):
 class CholeskyPosterior(_ExactPosterior):
     """An exact posterior that keeps the factor of `K + noise`."""
 
-    def _variance(self, X: PyTree) -> tuple[Array, None]:
-        def latent(points: Points) -> Array:
-            explained = jnp.sum(self.whitener.whiten(self._cross(points)) ** 2, axis=0)
-            return self.kernel.diagonal(points) - explained
+    on_failure: OnFailure = static("raise")
+    refines: bool = eqx.field(default=True, static=True, repr=False)
 
-        return map_rows(latent, self.kernel.points(X), tuning().sum_tile), None
+    @property
+    def _on_failure(self) -> OnFailure:
+        return self.on_failure
 
-    def _joint(self, X: PyTree) -> tuple[Array, None]:
+    def _compute(self, function: Callable[..., tuple], *arguments: Any) -> tuple:
+        # Refinement is slow to compile and seldom needed, so an eager call first tries without.
+        if is_single() and not is_traced((self, arguments)):
+            result, info = function(self.replace(refines=False), *arguments)
+            if not is_traced(info) and info.status == Status.OK:
+                return result, info
+        return function(self, *arguments)
+
+    def _variance(self, X: PyTree, noise: Array | float) -> tuple[Array, Info | None]:
+        def latent(points: Points) -> tuple[Array, Array | None]:
+            return self._remaining(self.kernel.diagonal(points), self._cross(points))
+
+        variance, error = map_rows(latent, self.kernel.points(X), tuning().sum_tile)
+        return self._judged(variance, error, variance + noise)
+
+    def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, Info | None]:
         points = self.kernel.points(X)
-        whitened = self.whitener.whiten(self._cross(points))
-        return self._prior(points) - dot(whitened.T, whitened), None
+        C, error = self._remaining(self._prior(points), self._cross(points))
+        return self._judged(C, error, jnp.diagonal(C) + noise)
+
+    def _judged(
+        self, values: Array, error: Array | None, variance: Array
+    ) -> tuple[Array, Info | None]:
+        if error is None:
+            return values, None
+        is_lost = (error > 0) & (error > variance / 4)
+        info = Info.of().require(~is_lost.any(), Status.ILL_CONDITIONED)
+        return info.guard(values, self.on_failure), info
+
+    def _remaining(self, prior: Array, B: Array) -> tuple[Array, Array | None]:
+        """`prior - B^T A^-1 B`, or its diagonal if `prior` is a vector; and errors in float32."""
+        whitened = self.whitener.whiten(B)
+        rough = prior - column_products(whitened, whitened, full=prior.ndim == 2)
+        if not is_single():
+            return rough, None
+        post, prior, B, constant = jax.lax.stop_gradient((self, prior, B, rough))
+        # The factor's rounding leaves an error of up to 10 eps of the prior variance.
+        is_rough = _diagonal(constant < 1000 * epsilon() * prior)
+        if not self.refines:
+            return rough, jnp.where(is_rough, jnp.inf, 0)
+        refined, error = jax.lax.cond(
+            is_rough.any(),
+            lambda: post._refined(prior, B),
+            lambda: (constant, jnp.zeros_like(B[0])),
+        )
+        return rough - constant + refined, error
+
+    def _refined(self, prior: Array, B: Array) -> tuple[Array, Array]:
+        """For any `x` with residual `r`, `b^T A^-1 b = x^T b + x^T r + r^T A^-1 r`.
+
+        `x` averages over many rows, so their rounding hardly reaches the first two terms. The
+        last is mostly rounding itself, and so measures the error, where that exceeds the prior's.
+        """
+        products = functools.partial(column_products, full=prior.ndim == 2)
+        x = self._solve(B)[0]
+        r = B - multiply(self._system(), x)
+        coarse_x, coarse_B, whitened = _coarse(x), _coarse(B), self.whitener.whiten(r)
+        last = products(whitened, whitened)
+        small = products(coarse_x, B - coarse_B) + products(x - coarse_x, B) + products(x, r) + last
+        error = _diagonal(jnp.where(last > epsilon() * prior, last, 0))
+        return prior - products(coarse_x, coarse_B) - small, error
 
     def _solve(self, B: Array) -> tuple[Array, Info]:
         whitened, transposed = jax.vjp(self.whitener.whiten, B)
         return transposed(whitened)[0], self.info
+
+
+def _diagonal(C: Array) -> Array:
+    return jnp.diagonal(C) if C.ndim == 2 else C
+
+
+def _coarse(V: Array) -> Array:
+    """Each column to 11 bits of its length, so that products of two sum without rounding."""
+    unit = jnp.ldexp(jnp.ones((), V.dtype), jnp.frexp(lengths(V))[1] - 11)
+    return jnp.round(safe_divide(V, unit)) * unit
 
 
 class IterativePosterior(_ExactPosterior):
@@ -115,10 +198,9 @@ class IterativePosterior(_ExactPosterior):
         return self.solver.on_failure
 
     def _inverse(self) -> Iterations:
-        A = system(self._whole, self.expansion.X, self.noise_variance, self.kept != 0)  # pyright: ignore
-        return Iterations(A, self.solver, self.whitener)
+        return Iterations(self._system(), self.solver, self.whitener)
 
-    def _variance(self, X: PyTree) -> tuple[Array, Info]:
+    def _variance(self, X: PyTree, noise: Array | float) -> tuple[Array, Info]:
         inverse = self._inverse()
 
         def latent(points: Points) -> tuple[Array, Info]:
@@ -130,7 +212,7 @@ class IterativePosterior(_ExactPosterior):
         variance, infos = map_rows(latent, self.kernel.points(X), most)
         return self._guarded(variance, jax.tree.map(jnp.max, jax.lax.stop_gradient(infos)))
 
-    def _joint(self, X: PyTree) -> tuple[Array, Info]:
+    def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, Info]:
         points = self.kernel.points(X)
         prior = self._prior(points)
         explained, info = self._inverse().explained(
@@ -159,7 +241,7 @@ class InducingPosterior(_KernelPosterior):
     root: Array = data()
     shift: Array = data()
 
-    def _variance(self, X: PyTree) -> tuple[Array, None]:
+    def _variance(self, X: PyTree, noise: Array | float) -> tuple[Array, None]:
         def latent(points: Points) -> Array:
             A = dot(self.whitener, self._cross(points))
             return marginal_variances(self.kernel.diagonal(points), A, dot(self.root.mT, A))
@@ -167,7 +249,7 @@ class InducingPosterior(_KernelPosterior):
         variance = map_rows(latent, self.kernel.points(X), tuning().sum_tile)
         return variance[:, 0] if len(self.root) == 1 else variance, None
 
-    def _joint(self, X: PyTree) -> tuple[Array, None]:
+    def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, None]:
         points = self.kernel.points(X)
         A = dot(self.whitener, self._cross(points))
         B = dot(self.root.mT, A)
@@ -201,7 +283,7 @@ class FeaturePosterior(Posterior):
         features = self.expansion.features.component(name)
         return self.replace(expansion=self.expansion.replace(features=features), mean=0.0)
 
-    def _variance(self, X: PyTree) -> tuple[Array, None]:
+    def _variance(self, X: PyTree, noise: Array | float) -> tuple[Array, None]:
         transform = self.expansion.features.bind()
 
         def latent(X: Any) -> Array:
@@ -209,7 +291,7 @@ class FeaturePosterior(Posterior):
 
         return map_rows(latent, X, tuning().tile), None
 
-    def _joint(self, X: PyTree) -> tuple[Array, None]:
+    def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, None]:
         whitened = inner(self.expansion.features.transform(X), self.root)
         return inner(whitened, whitened), None
 
