@@ -130,7 +130,8 @@ def test_tune_trains_on_minibatches_by_natural_gradients():
     truth = special.ndtr(2 * np.sin(x / 5000))
     labels = np.random.default_rng(1).uniform(size=2000) < truth
     gp = kj.VariationalGP(1.0 * kj.RBF(), 12, kj.Bernoulli(), batch_size=200)
-    post = kj.tune(gp, x, labels, key=KEY, max_steps=300).params.posterior()
+    post = kj.tune(gp, x, np.where(labels, "yes", "no"), key=KEY, max_steps=300).params.posterior()
+    assert post.classes == ("no", "yes")
     assert np.abs(post.predict_proba(x)[:, 1] - truth).mean() < 0.04
 
 

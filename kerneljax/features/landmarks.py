@@ -8,6 +8,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, n_rows, take, weighted_mean
 from kerneljax.core.inputs import as_rows, check_count
+from kerneljax.core.mesh import on_any_mesh
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
@@ -20,6 +21,7 @@ Method = Literal["pivoted", "leverage", "uniform"]
 _BUDGET = 2**25
 
 
+@on_any_mesh
 def inducing_points(
     kernel: Kernel,
     X: Any,

@@ -8,6 +8,7 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
+from kerneljax.core.mesh import on_any_mesh
 from kerneljax.features.base import KernelFeatures, Transform
 from kerneljax.features.landmarks import Method, check_method, choose, landmark_root
 from kerneljax.kernels.admission import admit
@@ -56,6 +57,7 @@ class NystromFeatures(KernelFeatures):
         return f"NystromFeatures({self.kernel!r}, n_features={self.n_features})"
 
 
+@on_any_mesh
 def nystrom_features(
     kernel: Kernel,
     X: Any,

@@ -11,6 +11,7 @@ from kerneljax.core.arrays import as_columns, is_traced, safe_sqrt, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_same_features
+from kerneljax.core.mesh import is_finite, on_any_mesh
 from kerneljax.core.module import Module, as_parameter
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
@@ -67,10 +68,12 @@ class KernelExpansion(Module):
         admit(self.kernel, rows)
         return rows
 
+    @on_any_mesh
     def rkhs_norm(self) -> Array:
         """$\\sqrt{w^T K w}$, for each output. The bias does not count."""
         return _rkhs_norm(self)
 
+    @on_any_mesh
     def compact(self) -> Self:
         """The same function without the centres of zero weight. Not under a transform."""
         if is_traced(self.weights):
@@ -82,8 +85,9 @@ class KernelExpansion(Module):
 
 def unless_overflowed(results: T, weights: Array) -> T:
     """Raise if concrete `results` are not finite, unless a failed fit left NaN in `weights`."""
-    is_finite = lambda tree: all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))  # noqa: E731
-    if not is_traced((results, weights)) and not is_finite(results) and is_finite(weights):
+    if is_traced((results, weights)) or all(is_finite(x).all() for x in jax.tree.leaves(results)):
+        return results
+    if is_finite(weights).all():
         Info.of().require(False, Status.NOT_FINITE).deliver(None)
     return results
 

@@ -25,6 +25,7 @@ from kerneljax.core.arrays import (
 from kerneljax.core.failure import NumericalError
 from kerneljax.core.fields import Parameter, positive, static
 from kerneljax.core.inputs import Rows, as_values, check_count
+from kerneljax.core.mesh import on_host
 from kerneljax.core.module import Module
 from kerneljax.models.labels import as_classes, as_labels
 
@@ -103,11 +104,11 @@ class Likelihood(Module):
             is_possible = is_possible if rows.mask is None else is_possible | ~rows.mask
         if is_traced(is_possible):
             return nan_unless(is_possible, y)
-        if not np.all(possible := np.asarray(is_possible)):
+        if not np.all(possible := on_host(is_possible)):
             row = int(np.argmin(possible))
             raise ValueError(
                 f"For a {type(self).__name__} likelihood y must hold {expected}, but row {row} "
-                f"is {np.asarray(y)[row]:g}."
+                f"is {on_host(y)[row]:g}."
             )
         return y
 
@@ -284,7 +285,7 @@ class Categorical(Likelihood):
             return self
         try:
             with jax.ensure_compile_time_eval():
-                is_signed = np.any(np.asarray(super().as_targets(y, rows)) < 0)
+                is_signed = np.any(on_host(super().as_targets(y, rows)) < 0)
         except (TypeError, ValueError, NumericalError):
             return self.replace(classes=as_labels(y, rows, rows.mask, None).classes)
         return self.replace(classes=(-1, 1)) if is_signed else self
@@ -330,7 +331,7 @@ class Softmax(Categorical):
     0.25
     """
 
-    n_classes: int
+    n_classes: int  # pyright: ignore
 
     @property
     def latent_shape(self) -> tuple[int, ...]:

@@ -95,7 +95,7 @@ def tune(
     if loss is None and not hasattr(model, "loss"):
         raise TypeError(f"tune needs a model, such as kj.GP(kernel), but got {model!r}.")
     if hasattr(model, "initialized"):  # a model whose shapes depend on the data
-        model = model.initialized(X, mask=data.get("mask"))
+        model = model.initialized(X, y, mask=data.get("mask"))
     # A model's own optimiser runs on minibatches, and is meant to use all its steps.
     budgeted = optimizer is None and getattr(model, "default_optimizer", None) is not None
     optimizer = model.default_optimizer if budgeted else optimizer

@@ -12,6 +12,7 @@ from kerneljax.core.arrays import as_columns, by_row, dot
 from kerneljax.core.failure import Info, OnFailure
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import check_count
+from kerneljax.core.mesh import on_any_mesh
 from kerneljax.core.module import Module
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.jitter import jittered_root
@@ -79,6 +80,7 @@ class Posterior(Module):
         draws, info = self._compute(_sample, X, self._noise(include_noise), key, n_samples)
         return info.deliver_number(draws, return_info, self._on_failure)
 
+    @on_any_mesh
     def sample_function(self, *, key: Array, n_features: int = 2048) -> SampledFunction:
         """One draw of the whole latent function, to evaluate or differentiate anywhere.
 

@@ -30,7 +30,7 @@ from kerneljax.linalg.iterative import CG, Iterations, column_products, multiply
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.random import normal
 from kerneljax.linalg.solver import System
-from kerneljax.linalg.tiles import map_rows
+from kerneljax.linalg.tiles import map_blocks, map_rows
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.paths import SampledFunction
 from kerneljax.models.gp.posterior import Posterior
@@ -209,7 +209,7 @@ class IterativePosterior(_ExactPosterior):
             return prior - explained, jax.tree.map(lambda x: jnp.full(len(prior), x), info)
 
         most = min(max(_BUDGET // len(self.kept), 16), tuning().sum_tile)
-        variance, infos = map_rows(latent, self.kernel.points(X), most)
+        variance, infos = map_blocks(latent, self.kernel.points(X), most)
         return self._guarded(variance, jax.tree.map(jnp.max, jax.lax.stop_gradient(infos)))
 
     def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, Info]:
