@@ -95,7 +95,8 @@ def test_value_and_gradient_agree_for_a_share_of_the_work_and_memory(name):
     expected, all_work, all_size = run(step, k, *jax.device_get(sharded))
     agree(actual, expected, 1e-8)
     assert 0 < work < 0.3 * all_work
-    assert size < 0.5 * all_size
+    # In a ring, a device holds a visiting share and its gradient beside its own.
+    assert size < (0.65 if name in ("mmd2", "hsic") else 0.5) * all_size
 
 
 def test_rows_that_do_not_divide_are_split_under_a_mesh_that_is_set():
