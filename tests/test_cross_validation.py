@@ -62,6 +62,26 @@ def test_a_grid_matches_scikit_learn_and_compiles_once(compiles):
     assert errors[i, j] == pytest.approx(errors.min())
 
 
+def test_outliers_are_measured_by_the_error_rate():
+    is_inlier, wrong = np.abs(X[:, 0]) < 1.2, np.zeros(62)
+    for held in (j == FOLD for j in range(3)):
+        peer = svm.OneClassSVM(gamma=0.5, nu=0.2).fit(X[~held & is_inlier])
+        wrong[held] = (peer.predict(X[held]) > 0) != is_inlier[held]
+    close(kj.cross_validate(kj.OneClassSVM(kj.RBF(), 0.2), X, is_inlier, folds=FOLD).values, wrong)
+
+
+def test_a_model_without_sample_weights_says_so():
+    with pytest.raises(TypeError, match="GP takes no sample_weight"):
+        kj.cross_validate(kj.GP(kj.RBF()), X, Y, sample_weight=Y**2)
+
+
+def test_the_order_of_a_grids_names_only_orders_its_axes():
+    model, grid = kj.KernelRidge(kj.RBF()), {"kernel.lengthscale": [0.1, 2], "kernel": [kj.RBF(5)]}
+    losses = kj.grid_search(model, grid, X, Y).losses
+    close(losses, kj.grid_search(model, dict(reversed(grid.items())), X, Y).losses.T)
+    assert losses[0, 0] > 2 * losses[1, 0]
+
+
 def test_a_grid_over_named_parts_skips_failures():
     model = kj.SVC(kj.Sum(flat=1.0 * kj.Linear()))
     with pytest.warns(kj.ConvergenceWarning, match="2 of the 4.*finite C"):

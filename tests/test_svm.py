@@ -78,7 +78,9 @@ def test_hard_margin():
     f = model.fit(X, y, sample_weight=ONES)
     assert np.min((2 * y - 1) * f(X)) == pytest.approx(1)
     close(f(NEW), libsvm(svm.SVC, C=1e9).fit(X, y).decision_function(NEW), 1e-4)
-    assert list(kj.unconstrain(model)[0]) == ["kernel.lengthscale"]
+    for same in (model, model.replace(C=1).replace(C=np.inf), model.replace(multiclass="ovr")):
+        assert list(kj.unconstrain(same)[0]) == ["kernel.lengthscale"]
+    assert "C" in kj.unconstrain(model.replace(C=1))[0]
 
 
 def test_a_warm_start_saves_steps():
@@ -106,7 +108,14 @@ def test_precomputed():
     f = kj.SVC(kj.Precomputed(K), 2.5, tight()).fit(np.arange(N), LABELS)
     peer = svm.SVC(kernel="precomputed", C=2.5, tol=1e-9).fit(K[:N, :N], LABELS)
     close(f.compact()(N + np.arange(9)), peer.decision_function(K[N:, :N]), 1e-5)
-    assert np.isnan(f([-1, 0.5, len(K)])).all()
+    assert np.isnan(jax.jit(f)(np.array([-1, 0.5, len(K)]))).all()
+    for call in (
+        lambda: f([0, len(K)]),
+        lambda: kj.SVR(2 * kj.Precomputed(K)).fit([0, 0.5], [0, 1]),
+        lambda: kj.cross_validate(kj.SVC(kj.Precomputed(K)), np.arange(N) - 1, LABELS),
+    ):
+        with pytest.raises(ValueError, match="from 0 to 68"):
+            call()
     with pytest.raises(ValueError, match="row numbers"):
         kj.SVC(kj.Precomputed(K)).fit(K[:N, :N], LABELS)
     with pytest.raises(ValueError, match="symmetric"):
@@ -160,6 +169,19 @@ def test_gradients(kind):
     close(gradient[4], (high - low) / 1e-7, 1e-3)
 
 
+def test_the_gradient_of_an_ill_conditioned_fit_at_the_default_tolerance():
+    x = 1.5 * normal(400)
+    y = np.sin(1.5 * x) + 0.3 * normal(400, seed=1)
+
+    def value(p, tol):
+        f = kj.SVR(kj.RBF(p[0]), p[1], solver=kj.ProjectedGradient(tol)).fit(x, y)
+        return f(NEW[:, 0]).sum()
+
+    evaluate, p = jax.jit(jax.value_and_grad(value)), np.array([2.0, 100.0])
+    expected = differences(lambda p: evaluate(p, 1e-11)[0], p)
+    close(evaluate(p, kj.ProjectedGradient().tol.item())[1] / expected, np.ones(2), 1e-2)
+
+
 def test_no_free_support_vector():
     y = np.median(TARGETS) < TARGETS
 
@@ -206,7 +228,7 @@ def test_bad_labels(y, message):
     [
         (lambda: kj.SVC(rbf(), -1), "C must be positive"),
         (lambda: kj.SVR(rbf(), epsilon=-1), "epsilon"),
-        (lambda: kj.OneClassSVM(rbf(), 1.5), "nu"),
+        (lambda: kj.OneClassSVM(rbf(), 1), "nu must be strictly between 0 and 1"),
         (lambda: kj.SVC(rbf(), solver=kj.Cholesky()), "solver"),
         (lambda: kj.SVC(rbf(), multiclass="all"), "multiclass"),
         (lambda: kj.SMO(max_steps=0), "max_steps"),

@@ -1,9 +1,10 @@
+import jax
 import numpy as np
 import pytest
-from sklearn.svm import SVR
+from sklearn.svm import SVC, SVR
 
 import kerneljax as kj
-from tests.helpers import close, regression
+from tests.helpers import close, normal, regression
 
 pytestmark = pytest.mark.float32
 
@@ -27,3 +28,30 @@ def test_labels_come_back_as_they_were_given(names):
     predicted = kj.SVC(kj.RBF()).fit([0, 1, 5, 6], labels).predict([0, 1, 5, 6])
     assert predicted.dtype.kind == labels.dtype.kind
     assert np.array_equal(predicted, labels)
+
+
+def test_a_linear_kernel_far_from_the_origin():
+    X, y = regression(60)
+    f = kj.SVC(2 * kj.Linear() + 1).fit(X + 100, y > 2)
+    peer = SVC(kernel="linear", C=2, tol=1e-9).fit(X, y > 2)
+    close(f.compact()(X + 100), peer.decision_function(X), 1e-3)
+    close(f.bias, peer.intercept_[0] - 100 * peer.coef_.sum(), 1e-3)
+    close(f.rkhs_norm(), np.linalg.norm(peer.coef_) / np.sqrt(2), 1e-3)
+
+
+def test_a_large_cost_is_right_or_refused():
+    X, new = normal(300, 2), normal(20, 2, seed=1)
+    y = np.sin(1.5 * X[:, 0]) + 0.5 * X[:, 1] + 0.4 * normal(300, seed=2) > 0
+    expected = SVC(gamma=0.5, C=1e3, tol=1e-6).fit(X, y).decision_function(new)
+    close(kj.SVC(kj.RBF(), 1e3).fit(X, y)(new), expected, 5e-3)
+    with pytest.raises(kj.NumericalError, match="x64"):
+        kj.SVC(kj.RBF(), 1e4).fit(X, y)
+
+
+def test_float32_labels_are_the_classes_that_they_round():
+    x, y = [0, 1, 5, 6], np.float32([0.1, 0.1, 0.7, 0.7])
+    model = kj.SVC(kj.RBF(), classes=(0.1, 0.7))
+    assert np.array_equal(model.fit(x, y).predict(x), y)
+    assert np.all(model.replace(class_weight={0.1: 1e-3}).fit(x, y).predict(x) == y[-1])
+    with jax.enable_x64(True):
+        assert jax.jit(lambda y: model.labels(x, y).index)(y).tolist() == [0, 0, 1, 1]

@@ -110,6 +110,22 @@ def test_probabilities_from_two_rows_a_class():
         ours().fit(X, THREE).predict_proba(NEW)
 
 
+def test_tiny_classes_do_not_turn_the_probabilities_around():
+    blobs = 0.3 * X[:12] + 5 * (np.arange(12) >= 6)[:, None]
+    for rows in (slice(4, 8), slice(3, 7), slice(12)):
+        y, mask = np.arange(12) >= 6, np.isin(np.arange(12), np.arange(12)[rows])
+        f = kj.Calibrated(ours().replace(C=0.01)).fit(blobs, y, mask=mask)
+        assert f.predict([[0, 0], [5, 5]]).tolist() == [False, True]
+
+
+def test_a_weighted_class_may_be_wholly_masked():
+    f = ours(class_weight={0: 2, 2: 5}).fit(X, THREE, mask=THREE < 2)
+    peer = libsvm(class_weight={0: 2}).fit(X[THREE < 2], THREE[THREE < 2])
+    close(f(NEW), peer.decision_function(NEW), 1e-5)
+    with pytest.raises(ValueError, match="class_weight has"):
+        ours(class_weight={3: 5}).fit(X, THREE, mask=THREE < 2)
+
+
 @pytest.mark.parametrize("method", ["platt", "isotonic"])
 def test_the_gradient_of_a_probability_with_masked_rows(method):
     (wide, mask), y = padded(X), padded(TWO)[0]

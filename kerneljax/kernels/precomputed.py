@@ -1,5 +1,7 @@
 """A kernel whose values were computed elsewhere."""
 
+from typing import Any, ClassVar
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -15,7 +17,7 @@ class Precomputed(TileKernel):
     """$k(i, j) = K_{ij}$: the inputs are row numbers of a symmetric matrix over all points.
 
     So it works in any model, and in sums and products. Results are differentiable in the matrix,
-    which never trains. An input that is no row number gives NaN.
+    which never trains. An input that is no row number is an error, or under a transform NaN.
 
     >>> k = kj.Precomputed([[2, 1, 0], [1, 2, 1], [0, 1, 2]])
     >>> print(k([0, 1], [2]))
@@ -24,6 +26,7 @@ class Precomputed(TileKernel):
     """
 
     matrix: Array = data()
+    checks_inputs: ClassVar[bool] = True
 
     def validate(self) -> None:
         matrix = as_vectors(as_rows(self.matrix, "matrix").values)
@@ -45,12 +48,22 @@ class Precomputed(TileKernel):
                 f"X has shape {numbers.shape}, but the inputs of a Precomputed kernel are row "
                 f"numbers of its matrix of shape {self.matrix.shape}, such as np.arange(n)."
             )
+        if not is_traced(numbers):
+            values = np.asarray(numbers)[:, 0]
+            if len(bad := values[~self._is_row(values)]):
+                raise ValueError(
+                    f"X holds {bad[0]:g}, but the inputs of a Precomputed kernel are row numbers "
+                    f"of its matrix, from 0 to {len(self.matrix) - 1}. The matrix must cover the "
+                    "points to predict too."
+                )
         return numbers[:, 0]
+
+    def _is_row(self, numbers: Any) -> Any:
+        return (numbers >= 0) & (numbers < len(self.matrix)) & (numbers % 1 == 0)
 
     def evaluate(self, pairs: Pairs) -> Array:
         def checked(numbers: Array) -> Array:
-            is_valid = (numbers >= 0) & (numbers % 1 == 0)
-            return jnp.where(is_valid, numbers, len(self.matrix)).astype(jnp.int32)
+            return jnp.where(self._is_row(numbers), numbers, len(self.matrix)).astype(jnp.int32)
 
         i, j = pairs.spread(checked(pairs.a.prepared), checked(pairs.b.prepared))
         return self.matrix.at[i, j].get(mode="fill", fill_value=jnp.nan)

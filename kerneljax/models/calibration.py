@@ -10,9 +10,11 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import (
     as_columns,
+    by_row,
     dot,
     epsilon,
     float_dtype,
+    is_traced,
     safe_divide,
     safe_sqrt,
     weighted_mean,
@@ -23,8 +25,15 @@ from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import as_rows, as_weights, check_count
 from kerneljax.core.module import Module
 from kerneljax.models.classifier import Classifier
+from kerneljax.models.labels import Labels, class_totals
 from kerneljax.optimize.cross_validation import cross_validate
+from kerneljax.optimize.folds import as_folds
 from kerneljax.optimize.tune import SearchSpace
+
+# In log-odds for each deviation of the scores.
+_LEAST_SLOPE = 1e-3
+# Holding out a row of a smaller class turns the fit against that class, so it is never held out.
+_FEWEST_ROWS = 5
 
 
 class Calibration(Module):
@@ -82,6 +91,10 @@ class Platt(Calibration):
         # From the minimum, two Newton steps carry its first three derivatives.
         for _ in range(2):
             theta += newton(theta, *problem)
+        # Scores that seem to point the wrong way are noise: the curve is then all but flat.
+        base = weighted_mean(targets, weights)
+        flat = jnp.stack([_LEAST_SLOPE, jnp.log(base) - jnp.log1p(-base)])
+        theta = jnp.where(theta[0] < _LEAST_SLOPE, flat, theta)
         return cls(theta[0] * factor, theta[1] - theta[0] * factor * centre)
 
 
@@ -123,7 +136,8 @@ class Calibrated(Module):
     """A classifier whose fit also has `predict_proba`, and predicts the most probable class.
 
     Each row is scored by a fit on the other folds. Curves from those scores to probabilities, each
-    class against the rest, then go with a fit on all rows: `folds + 1` fits in all.
+    class against the rest, then go with a fit on all rows: `folds + 1` fits in all. The rows of a
+    class with fewer than five are never held out, and are scored by the fit on all rows.
 
     Args:
         method: `"platt"` fits a sigmoid. `"isotonic"` fits any rising curve, and needs more rows.
@@ -164,12 +178,15 @@ class Calibrated(Module):
         rows, labels = as_rows(X, mask=mask), self.labels(X, y, mask=mask, classes=classes)
         given = {"sample_weight": sample_weight, "mask": mask}
         f = self.model.fit(X, labels, **given)
-        folds = min(self.folds, rows.n)
-        held_out = cross_validate(
-            self.model, X, labels, folds=folds, metric=_score, key=key, **given
-        )
         weights = as_weights(sample_weight, "sample_weight", rows)
-        calibration = _fit(self.method, held_out.values, labels.index, weights)
+        stays = _is_in_a_tiny_class(labels.numbered(), weights)
+        folds = as_folds(min(self.folds, rows.n), rows.n, labels.index, mask, key)
+        folds = folds._replace(counts=folds.counts & ~stays[folds.rows])
+        held_out = cross_validate(self.model, X, labels, folds=folds, metric=_score, **given)
+        scores = held_out.values
+        if is_traced(stays) or stays.any():
+            scores = jnp.where(by_row(stays, scores), f(rows.values), scores)
+        calibration = _fit(self.method, scores, labels.index, weights)
         info: Info = f.info.require(held_out.info.ok, held_out.info.code)
         return f.replace(function=f.function.replace(info=info), calibration=calibration)
 
@@ -202,6 +219,12 @@ class _InnerSpace(SearchSpace):
 
 def _score(f: Classifier, X: Any, _: Any) -> Array:
     return f(X)
+
+
+@jax.jit
+def _is_in_a_tiny_class(labels: Labels, weights: Array | None) -> Array:
+    counts = jnp.ones(len(labels.index), bool) if weights is None else weights > 0
+    return counts & (class_totals(labels, counts)[labels.index] < _FEWEST_ROWS)
 
 
 @jax.jit(static_argnames="method")

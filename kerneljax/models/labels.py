@@ -3,7 +3,7 @@
 import datetime
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kerneljax.core.arrays import float_dtype, is_traced, safe_divide
+from kerneljax.core.arrays import float_dtype, is_float, is_traced, safe_divide
 from kerneljax.core.fields import Constraint, data, static
 from kerneljax.core.inputs import Rows, shape_of
 from kerneljax.core.module import Module, as_parameter
@@ -24,15 +24,17 @@ class Labels(Module):
         index: each row's position in `classes`, or -1 if its label is none of them.
         classes: in sorted order.
         largest: a bound on the rows of any two classes together.
+        hidden: labels that have a class weight, but only in masked rows.
     """
 
     index: Array = data()
     classes: tuple[Any, ...] = static()
     largest: int = static()
+    hidden: tuple[Any, ...] = static(())
 
     def numbered(self) -> "Labels":
         """With the classes 0, 1, ..., so that labels of all types share compiled code."""
-        return self.replace(classes=tuple(range(len(self.classes))))
+        return self.replace(classes=tuple(range(len(self.classes))), hidden=())
 
 
 def as_classes(classes: Any) -> tuple[Any, ...] | None:
@@ -47,7 +49,9 @@ def as_classes(classes: Any) -> tuple[Any, ...] | None:
     return _sorted(given)
 
 
-def as_labels(y: Any, rows: Rows, mask: Any, classes: tuple[Any, ...] | None) -> Labels:
+def as_labels(
+    y: Any, rows: Rows, mask: Any, classes: tuple[Any, ...] | None, class_weight: Any = None
+) -> Labels:
     """One label for each of `rows`. `mask` is as the user gave it, and so may be concrete."""
     values = y.index if isinstance(y, Labels) else jnp.asarray(y) if is_traced(y) else _as_array(y)
     values = values[:, 0] if values.shape[1:] == (1,) else values
@@ -66,11 +70,12 @@ def as_labels(y: Any, rows: Rows, mask: Any, classes: tuple[Any, ...] | None) ->
     if is_traced(values):
         if not all(isinstance(label, numbers.Real) for label in classes or ()):
             raise TypeError(f"A traced y holds numbers, but classes is {classes}.")
-        matches = values[:, None] == np.asarray(classes)
+        matches = values[:, None] == np.asarray(classes, values.dtype if is_float(values) else None)
         return Labels(jnp.where(matches.any(1), matches.argmax(1), -1), classes or (), rows.n)
 
     kept = np.ones(rows.n, bool) if mask is None or is_traced(mask) else np.asarray(mask, bool)
     distinct, inverse = _distinct(np.asarray(values)[kept])
+    classes = classes and tuple(_spelling(label, distinct) for label in classes)
     if not is_traced(mask):
         _check(distinct, classes, int(kept.sum()))
     classes = classes or _sorted(distinct)
@@ -82,7 +87,11 @@ def as_labels(y: Any, rows: Rows, mask: Any, classes: tuple[Any, ...] | None) ->
     largest = math.ceil(2 ** (math.ceil(4 * math.log2(max(pair, 1))) / 4))
     # Gathering a pair's rows pays only if they are few.
     is_few = len(classes) > 2 and 2 * largest <= rows.n
-    return Labels(jnp.asarray(index), classes, largest if is_few else rows.n)
+    hidden = ()
+    if isinstance(class_weight, tuple) and not kept.all():
+        masked = set(_distinct(np.asarray(values)[~kept])[0]) - set(classes)
+        hidden = tuple(label for label, _ in class_weight if _spelling(label, masked) in masked)
+    return Labels(jnp.asarray(index), classes, largest if is_few else rows.n, hidden)
 
 
 def decode(index: Array, classes: tuple[Any, ...]) -> np.ndarray:
@@ -111,8 +120,8 @@ def weigh(labels: Labels, class_weight: Any, weights: Array | None) -> Array | N
         return weights
     if _is_balanced(class_weight):
         return _balanced(labels.numbered(), weights)
-    given = dict(class_weight)
-    if unknown := [label for label in given if label not in labels.classes]:
+    given = {_spelling(label, labels.classes): weight for label, weight in class_weight}
+    if unknown := [label for label in given if label not in labels.classes + labels.hidden]:
         raise ValueError(f"class_weight has {unknown}, but the classes are {labels.classes}.")
     table = [given.get(label, 1.0) for label in labels.classes]
     table = as_parameter("class_weight", table, Constraint(0.0, includes_low=True, max_ndim=1))
@@ -162,6 +171,18 @@ def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     seen: dict[Any, int] = {}
     inverse = np.array([seen.setdefault(label, len(seen)) for label in values], int)
     return list(seen), inverse
+
+
+def _spelling(label: Any, among: Iterable[Any]) -> Any:
+    """`label` as `among` has it: 0.1 in float32 is not 0.1 in float64, but is the same class."""
+    if not isinstance(label, float | np.floating) or not label % 1:
+        return label
+    value, others = float(label), [other for other in among if isinstance(other, float)]
+    with np.errstate(over="ignore"):
+        close = [
+            x for x in others if float(np.float32(x)) == value or float(np.float32(value)) == x
+        ]
+    return close[0] if len(close) == 1 and value not in others else label
 
 
 def _sorted(labels: list[Any]) -> tuple[Any, ...]:

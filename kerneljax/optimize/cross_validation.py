@@ -1,5 +1,6 @@
 """Held-out losses of any model that takes a mask."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +58,7 @@ def cross_validate(
         folds: their number, or `(n,)` that names each row's fold. Rows are dealt out in turn,
             class by class for a classifier; with a `key`, in random order.
         metric: `metric(fitted, X, y)` gives a loss for each held-out row; a classifier's `y` holds
-            class indices. By default the error rate, or the squared error for regression.
+            class indices. By default the error rate, for outliers too, or the squared error.
         sample_weight: weighs both the fits and the means.
         classes: a classifier's labels, which it needs under a transform.
 
@@ -95,6 +96,11 @@ class Task:
         self.rows, self.key = as_rows(X, mask=mask), key
         self.weights = as_weights(sample_weight, "sample_weight", self.rows)
         self.is_weighted = sample_weight is not None
+        if self.is_weighted and not _takes_weights(_fit_of(model)):
+            raise TypeError(
+                f"{type(model).__name__} takes no sample_weight. To weigh the held-out losses "
+                "alone, average the result's .values with your weights."
+            )
         is_classifier = hasattr(model, "labels")
         if is_classifier:
             self.y = model.labels(X, y, mask=mask, classes=classes)
@@ -103,15 +109,15 @@ class Task:
             raise ValueError("Without y there is no default loss. Pass y, or a metric.")
         else:
             self.y = self.truth = None if y is None else as_values(y, "y", self.rows)
-        self.metric = metric or (_is_wrong if is_classifier else _squared_error)
+        default = getattr(model, "default_metric", _is_wrong if is_classifier else _squared_error)
+        self.metric = metric or default
         self.folds = as_folds(folds, self.rows.n, self.truth if is_classifier else None, mask, key)
 
     def check(self, model: Any) -> None:
-        """Raise if a kernel can see the cast to float32, which the traced fits cannot tell."""
-        if self.rows.rounding is not None:
-            for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Kernel)):
-                if isinstance(node, Kernel):
-                    admit(node, self.rows)
+        """Raise if a kernel refuses the inputs' values, which the traced fits cannot see."""
+        for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Kernel)):
+            if isinstance(node, Kernel):
+                admit(node, self.rows)
 
     def program(self, model: Any) -> Traced:
         """The cross-validation, as a function of any model of this one's structure."""
@@ -124,8 +130,7 @@ class Task:
             options["sample_weight"] = self.weights
         if getattr(model, "is_random", False):
             options["key"] = self.key
-        fit = model.fit if hasattr(model, "fit") else model.condition
-        return fit(self.rows.values, *(() if self.y is None else (self.y,)), **options)
+        return _fit_of(model)(self.rows.values, *(() if self.y is None else (self.y,)), **options)
 
     def _evaluate(self, model: Any) -> CrossValidation:
         n = self.rows.n
@@ -163,6 +168,15 @@ class Task:
 @jax.jit
 def run(program: Traced, model: Any) -> CrossValidation:
     return program(model)
+
+
+def _fit_of(model: Any) -> Callable[..., Any]:
+    return model.fit if hasattr(model, "fit") else model.condition
+
+
+def _takes_weights(fit: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(fit).parameters.values()
+    return any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _is_wrong(fitted: Any, X: PyTree, index: Array) -> Array:

@@ -21,6 +21,8 @@ class Folds(NamedTuple):
 
 def as_folds(folds: Any, n: int, strata: Any, mask: Any, key: Array | None) -> Folds:
     """So many folds of the kept rows, or the folds that an array names for each row."""
+    if isinstance(folds, Folds):
+        return folds
     if isinstance(folds, numbers.Number):
         if check_count(folds, "folds", 2) > n:
             raise ValueError(f"folds is {folds} but X has only {n} rows.")

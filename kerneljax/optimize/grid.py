@@ -78,7 +78,8 @@ def grid_search(
     programs, candidates = {}, []
     for point in itertools.product(*axes.values()):
         candidate = model
-        for name, value in zip(axes, point, strict=True):
+        # A part is set before its parameters, which it would otherwise overwrite.
+        for name, value in sorted(zip(axes, point, strict=True), key=lambda item: len(item[0])):
             candidate = _with(candidate, name, value)
         task.check(candidate)
         leaves, structure = jax.tree.flatten(candidate)

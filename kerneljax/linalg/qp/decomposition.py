@@ -9,21 +9,27 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
 from kerneljax.core.failure import Info, Status
+from kerneljax.linalg.qp.face import minimise_on_face
 from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 from kerneljax.linalg.qp.steps import Block
 
 # The largest estimated rounding of the outputs, relative to their unit, that is still handed out.
-_TRUSTED_ERROR = 2e-2
+# The true error is about three times the estimate among the points, and more far from them.
+_TRUSTED_ERROR = 5e-3
 # Under a hard margin, weights this large mean a margin under 1/200 of the points' length.
 _RUNAWAY = 1e5
 
 
 class Plan(NamedTuple):
-    """How to solve: the inner method, the limits, and the sizes of a working set and of a tile."""
+    """How to solve: the inner method, the limits, and the sizes of a working set and of a tile.
+
+    A gap of `tol` is success. Beyond it, a bounded effort goes into reaching `aim`.
+    """
 
     inner: Callable[[Block, Array, Array], Array]
     tol: Array
+    aim: Array
     max_steps: Array
     size: int
     tile: tuple[int, int]
@@ -34,6 +40,7 @@ class _State(NamedTuple):
     w: Array
     residual: Array
     steps: Array
+    extra_steps: Array
     is_convex: Array
 
 
@@ -45,6 +52,7 @@ class _Verdict(NamedTuple):
     middle: Array
     gap: Array
     tol: Array
+    aim: Array
     runs_away: Array
     may_go_on: Array
 
@@ -60,13 +68,17 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     top, bottom, largest = jnp.stack([up, -down, effect]).max(-1, keepdims=True)
     middle = midpoint(top, -bottom)
     # No step can close a gap that is below the last digit of a weight or of a residual.
-    tol = jnp.maximum(plan.tol, 4 * epsilon() * jnp.max(largest + jnp.abs(middle)))
+    digit = epsilon() * jnp.max(largest + jnp.abs(middle))
+    tol = jnp.maximum(plan.tol, 4 * digit)
+    has_time = (4 * state.extra_steps < 100 + 3 * state.steps) & (2 * state.steps < plan.max_steps)
+    aim = jnp.where(has_time & (plan.aim < plan.tol), jnp.maximum(plan.aim, digit), tol)
     largest = largest.max() / dual.unit
     runs_away = dual.is_unbounded & (largest > _RUNAWAY)
     patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
-    may_go_on = state.is_convex & (epsilon() * largest <= _TRUSTED_ERROR) & (state.steps < patience)
+    is_hopeless = epsilon() * largest > 4 * _TRUSTED_ERROR
+    may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience)
     gap = jnp.max(top + bottom)
-    return _Verdict(up - middle, middle - down, middle, gap, tol, runs_away, may_go_on)
+    return _Verdict(up - middle, middle - down, middle, gap, tol, aim, runs_away, may_go_on)
 
 
 def _best(scores: Array, count: int) -> Array:
@@ -107,14 +119,19 @@ def _improve(
     sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
     block = Block(K, sizes, residual, lower - w, upper - w)
     # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
-    tol = jnp.maximum(0.15 * verdict.gap, verdict.tol / 2)
+    tol = jnp.maximum(0.15 * verdict.gap, verdict.aim / 2)
     x = plan.inner(block, tol, jnp.minimum(100 + 4 * state.steps, 1000))
+    product = dot(K, x)
+    allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
+    is_convex = ~(jnp.sum(x * (product + allowance * x)) < 0)
+    if w.ndim == 1:
+        left = residual - product
+        is_stuck = is_convex & (block.gap(x, left) > 2 * tol)
+        x = lax.cond(is_stuck, lambda: minimise_on_face(block, x, left, tol), lambda: x)
     # What rounding leaves beside a bound would count as a free support vector.
     near = 4 * epsilon() * jnp.abs(x).max()
     new = jnp.where(x <= block.lower + near, lower, jnp.clip(w + x, lower, upper))
-    new = jnp.where(x >= block.upper - near, upper, new)
-    allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
-    return new, ~(jnp.sum(x * (dot(K, x) + allowance * x)) < 0)
+    return jnp.where(x >= block.upper - near, upper, new), is_convex
 
 
 def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target: Any) -> _State:
@@ -123,7 +140,7 @@ def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target
     whole = dual.tile(dual.points, dual.points, same=True) if n <= plan.size else None
 
     def goes_on(carry: tuple[_State, _Verdict, Array]) -> Array:
-        return carry[1].may_go_on & (carry[1].gap > jnp.maximum(carry[1].tol, target))
+        return carry[1].may_go_on & (carry[1].gap > jnp.maximum(carry[1].aim, target))
 
     def one_round(carry: tuple[_State, _Verdict, Array]) -> tuple[_State, _Verdict, Array]:
         state, verdict, chosen = carry
@@ -142,7 +159,8 @@ def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target
                 dual.tile, state.residual, dual.points, span, points, change, plan.tile
             )
             w = state.w.at[chosen].set(new, unique_indices=True)
-        state = _State(w, residual, state.steps + 1, is_convex)
+        extra_steps = state.extra_steps + (verdict.gap <= verdict.tol)
+        state = _State(w, residual, state.steps + 1, extra_steps, is_convex)
         return state, _judge(dual, plan, state, active), chosen
 
     first = jnp.arange(min(plan.size, n), dtype=jnp.int32)
@@ -171,7 +189,7 @@ def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
         return state, _judge(dual, plan, state)
 
     def goes_on(carry: tuple[_State, _Verdict]) -> Array:
-        return carry[1].may_go_on & (carry[1].gap > carry[1].tol)
+        return carry[1].may_go_on & (carry[1].gap > carry[1].aim)
 
     return lax.while_loop(goes_on, epoch, (state, _judge(dual, plan, state)))[0]
 
@@ -182,7 +200,7 @@ def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array
     if start is not None:
         residual = add_product(dual.tile, residual, dual.points, (0, n), dual.points, -start)
     w = jnp.zeros_like(residual) if start is None else start
-    state = _State(w, residual, jnp.zeros((), int), jnp.asarray(True))
+    state = _State(w, residual, jnp.zeros((), int), jnp.zeros((), int), jnp.asarray(True))
     if plan.shrinks and n > plan.size:
         state = _descend_shrinking(dual, plan, state)
     else:

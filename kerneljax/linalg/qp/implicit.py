@@ -26,7 +26,7 @@ from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import tiles
 from kerneljax.linalg.jitter import jittered_root
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
+from kerneljax.linalg.qp.problem import Dual, centred, is_free, mean_among, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 
 
@@ -40,9 +40,16 @@ class _Pattern(NamedTuple):
     anchors: Array
 
 
-def _mean(values: Array, among: Array) -> Array:
-    total, count = jnp.stack([jnp.where(among, values, 0), among]).sum(-1, keepdims=True)
-    return total / jnp.maximum(count, 1)
+@jax.custom_jvp
+def is_differentiated(dual: Dual) -> Array:
+    """One while a derivative in `dual` is being taken, and else zero."""
+    return jnp.zeros((), dual.targets.dtype)
+
+
+@is_differentiated.defjvp
+def _(primals: tuple, _: tuple) -> tuple[Array, Array]:
+    zero = jnp.zeros((), primals[0].targets.dtype)
+    return zero + 1, zero
 
 
 def with_derivatives(dual: Dual, w: Array, residual: Array) -> tuple[Array, Array]:
@@ -58,7 +65,7 @@ def with_derivatives(dual: Dual, w: Array, residual: Array) -> tuple[Array, Arra
     has_free = free.any(-1, keepdims=True)
     anchors = jnp.where(has_free, free, top | bottom)
     middle = midpoint(up.max(-1, keepdims=True), down.min(-1, keepdims=True))
-    bias = jnp.where(has_free, _mean(up, free), middle)
+    bias = jnp.where(has_free, mean_among(up, free), middle)
     signs = jnp.where(w == 0, 1 * top - bottom, jnp.sign(w))
 
     # A box of no width, as for a sample weight of zero, opens towards the side that is violated.
@@ -87,7 +94,7 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         slope = dual.targets - tiles.matvec(dual.tile, dual.points, dual.points, moved)
         slope -= 0 if dual.epsilon is None else dual.epsilon * pattern.signs
         missing = (0 if dual.total is None else dual.total) - moved.sum(-1, keepdims=True)
-        last = jnp.where(has_free, missing, _mean(slope, pattern.anchors))
+        last = jnp.where(has_free, missing, mean_among(slope, pattern.anchors))
         return moved, jnp.where(free, slope, 0), last
 
     def bordered(z: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -125,40 +132,39 @@ def _solve_bordered(dual: Dual, free: Array, rhs: Array, total: Array) -> tuple[
     lifted = jnp.where(live[:m, None] & live[:m], K + scale * (rhs.ndim == 1), scale * jnp.eye(m))
     root, info = jittered_root(lifted, scale)
     # Free duplicates share their weight in any way, so the system needs a ridge.
-    ridge = scale * jnp.maximum(10 * epsilon(), jnp.where(info.ok, info.jitter, 0))  # pyright: ignore
+    ridge = scale * jnp.maximum(
+        epsilon() * jnp.where(count > m, 10, 0.1), jnp.where(info.ok, info.jitter, 0)
+    )  # pyright: ignore
 
     def product(v: Array) -> Array:
         if m == n:
             return jnp.where(free, dot(K, v) + ridge * v, 0)
         return jnp.where(free, add_product(dual.tile, ridge * v, points, (0, count), points, v), 0)
 
-    def centred(v: Array) -> Array:
-        return jnp.where(free, v - _mean(v, free), 0)
-
     def precondition(r: Array) -> Array:
         rest = r / by_row(jnp.maximum(diagonal, 1e-6 * scale), r)
         if r.ndim == 2:  # each output has its own free rows, so no one factor serves
-            return centred(rest)
+            return centred(rest, free)
         head = jax.scipy.linalg.cho_solve((root, True), r[:m])
-        return centred(rest.at[:m].set(jnp.where(info.ok, head, rest[:m])))
+        return centred(rest.at[:m].set(jnp.where(info.ok, head, rest[:m])), free)
 
     def step(state: tuple) -> tuple:
         u, residual, direction, previous, _, steps = state
-        z = precondition(centred(residual))
-        energy = jnp.sum(z * centred(residual))
+        z = precondition(centred(residual, free))
+        energy = jnp.sum(z * centred(residual, free))
         direction = z + safe_divide(energy, previous) * direction
         change = product(direction)
         length = safe_divide(energy, jnp.sum(direction * change))
         residual -= length * change
-        error = jnp.max(jnp.abs(centred(residual)))
+        error = jnp.max(jnp.abs(centred(residual, free)))
         return u + length * direction, residual, direction, energy, error, steps + 1
 
     u = safe_divide(total * free, free.sum(-1, keepdims=True))
     residual = rhs - product(u)
     tol = (1e-5 if is_single() else 1e-11) * jnp.max(jnp.abs(residual))
-    state = u, residual, jnp.zeros_like(u), 0 * tol, jnp.max(jnp.abs(centred(residual))), 0
+    state = u, residual, jnp.zeros_like(u), 0 * tol, jnp.max(jnp.abs(centred(residual, free))), 0
     limit = 100 + 10 * jnp.sum(free)
     u, residual, *_, error, _ = lax.while_loop(lambda s: (s[4] > tol) & (s[5] < limit), step, state)
-    u, shift = nan_unless(error <= 100 * tol, (size * u, size * _mean(residual, free)))
+    u, shift = nan_unless(error <= 100 * tol, (size * u, size * mean_among(residual, free)))
     restore = lambda v: jnp.zeros_like(v).at[order].set(v)  # noqa: E731
     return restore(u), shift if u.ndim == 1 else restore(shift)

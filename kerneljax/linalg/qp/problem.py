@@ -57,6 +57,17 @@ def is_free(dual: Dual, w: Array) -> Array:
     return inside if dual.epsilon is None else inside & (w != 0)
 
 
+def mean_among(values: Array, among: Array) -> Array:
+    """The mean of the marked entries on the last axis, which is kept; zero if there are none."""
+    total, count = jnp.stack([jnp.where(among, values, 0), among]).sum(-1, keepdims=True)
+    return total / jnp.maximum(count, 1)
+
+
+def centred(values: Array, among: Array) -> Array:
+    """The nearest move of the marked weights alone that keeps the sums."""
+    return jnp.where(among, values - mean_among(values, among), 0)
+
+
 def feasible(dual: Dual, start: Array) -> Array:
     """A point near `start` that meets the constraints. It moves few weights, to keep the zeros."""
     w = jnp.clip(start, dual.lower, dual.upper)

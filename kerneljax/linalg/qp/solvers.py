@@ -12,9 +12,23 @@ from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.decomposition import Plan, decompose
-from kerneljax.linalg.qp.implicit import with_derivatives
+from kerneljax.linalg.qp.implicit import is_differentiated, with_derivatives
 from kerneljax.linalg.qp.problem import Dual, feasible
 from kerneljax.linalg.qp.steps import Block, accelerated_gradient, pair_updates
+
+_DERIVATIVE_GAP = 1e-7
+
+
+def _is_large(n: int) -> bool:
+    return n > 6 * tuning().tile
+
+
+def working_set_size(n: int, *, is_pair: bool = False) -> int:
+    """The default for a problem of `n` rows; `is_pair` if they are two classes out of many."""
+    side = tuning().tile
+    if is_pair and n < 1.5 * side:  # few support vectors, so that a large set would be mostly idle
+        return max(8, side // 8)
+    return max(8, side // 2 if _is_large(n) or 2 * n <= side else side // 4)
 
 
 class Limits(Module):
@@ -51,17 +65,18 @@ class DualSolver(Limits):
     def solve(self, dual: Dual, start: Array | None = None) -> tuple[Array, Array, Info]:
         """The weights and the bias, both differentiable in `dual`, and the report."""
         fixed, start, tol = lax.stop_gradient((dual, start, self.tol))
-        n, side = len(dual.targets), tuning().tile
+        n = len(dual.targets)
         if start is not None or dual.total is not None:
             start = feasible(fixed, jnp.zeros_like(fixed.targets) if start is None else start)
-        is_large = n > 6 * side
-        size = self.working_set or max(8, side // 2 if is_large or 2 * n <= side else side // 4)
+        size = self.working_set or working_set_size(n)
         max_steps = jnp.asarray(self.max_steps or 3000 + 100 * n // size)
         # Small targets would meet an absolute tolerance before the first step.
-        tol *= jnp.minimum(fixed.unit, 1)
+        unit = jnp.minimum(fixed.unit, 1)
+        # A derivative depends on exactly which weights are free, which a loose gap leaves open.
+        aim = jnp.where(is_differentiated(dual) > 0, jnp.minimum(tol, _DERIVATIVE_GAP), tol)
         # Narrow tiles skip the weights that did not change, which pays once there are many rows.
-        tile = 2 * side, max(4, size // 4) if is_large else size
-        plan = Plan(self.improve, tol, max_steps, size, tile, shrinks=is_large)
+        tile = 2 * tuning().tile, max(4, size // 4) if _is_large(n) else size
+        plan = Plan(self.improve, tol * unit, aim * unit, max_steps, size, tile, _is_large(n))
         w, residual, info = decompose(fixed, plan, start)
         return *with_derivatives(dual, w, residual), info
 

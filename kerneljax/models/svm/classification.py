@@ -1,7 +1,8 @@
 """The support vector classifier."""
 
-from typing import Any
+from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
@@ -12,13 +13,14 @@ from kerneljax.core.fields import Parameter
 from kerneljax.core.inputs import Rows
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
-from kerneljax.linalg.platform import device_bytes, tuning
-from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
+from kerneljax.linalg.platform import device_bytes
+from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient, working_set_size
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.labels import Labels
 from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.margin import MarginClassifier, judge_labels
+from kerneljax.models.svm.origin import centre_of, measured_from
 
 
 class SVC(MarginClassifier):
@@ -43,12 +45,22 @@ class SVC(MarginClassifier):
     kernel: Kernel
     C: Parameter = machine.cost(default=1.0)
     solver: DualSolver = machine.default(ProjectedGradient)
+    _is_hard: bool = eqx.field(static=True, default=False, init=False, repr=False)
 
     def validate(self) -> None:
         super().validate()
         machine.check_parts(self.kernel, self.solver)
         if machine.is_hard(self.C):
-            object.__setattr__(self, "_fixed", self._fixed | {"C"})
+            object.__setattr__(self, "_is_hard", True)
+
+    def replace(self, **changes: Any) -> Self:
+        new = super().replace(**changes)
+        if "C" in changes:
+            object.__setattr__(new, "_is_hard", machine.is_hard(new.C))
+        return new
+
+    def is_fixed(self, name: str) -> bool:
+        return (name == "C" and self._is_hard) or super().is_fixed(name)
 
     def train(
         self, rows: Rows, labels: Labels, weights: Array | None, scheme: Scheme, start: Any
@@ -81,14 +93,14 @@ def _fit(
     start: Array | None,
     scheme: Scheme,
 ) -> KernelExpansion:
-    n, points = len(labels.index), kernel.points(X)
+    n = len(labels.index)
     weights = machine.or_ones(weights, n)
+    centre = None if scheme.is_joint else centre_of(kernel, X, weights)
+    points = kernel.points(measured_from(centre, X))
     costs, hard = machine.limits(C, weights), jnp.isinf(C)
 
-    is_small = scheme.method == "ovo" and labels.largest < min(n, 1.5 * tuning().tile)
-    if is_small and solver.working_set is None:
-        # A pair of classes has few support vectors, so that a large set would be mostly idle.
-        solver = solver.replace(working_set=max(8, tuning().tile // 8))
+    if scheme.method == "ovo" and labels.largest < n and solver.working_set is None:
+        solver = solver.replace(working_set=working_set_size(labels.largest, is_pair=True))
 
     def binary(j: Any, rows: Array | None, signs: Array) -> tuple[Array, Array, Info]:
         own = points, costs, None if start is None else as_columns(start)[:, j]
@@ -113,4 +125,4 @@ def _fit(
         else:
             w, bias = (w[0], bias[0]) if scheme.is_binary else (w.T, bias)
     info = judge_labels(info, labels, weights)
-    return machine.SupportVectors(kernel, X, *info.guard((w, bias), solver.on_failure), info)
+    return machine.fitted(kernel, X, centre, *info.guard((w, bias), solver.on_failure), info)

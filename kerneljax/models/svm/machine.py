@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import float_dtype, is_traced, n_rows, weighted_mean
 from kerneljax.core.failure import Info
-from kerneljax.core.fields import Constraint
+from kerneljax.core.fields import Constraint, data
 from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
@@ -23,6 +23,7 @@ from kerneljax.linalg.qp.problem import Dual
 from kerneljax.linalg.qp.solvers import DualSolver
 from kerneljax.linalg.qp.sparse import add_product
 from kerneljax.models.expansion import KernelExpansion, evaluate
+from kerneljax.models.svm.origin import Origin, centre_of, measured_from, restore
 from kerneljax.optimize.cross_validation import CrossValidation, on_failure_of
 from kerneljax.optimize.tune import SearchSpace
 
@@ -70,13 +71,36 @@ def dual_of(kernel: Kernel, points: Points, *terms: Any, **options: Any) -> Dual
 
 
 class SupportVectors(KernelExpansion):
-    """A `KernelExpansion` with many weights of zero, which an eager call skips."""
+    """A `KernelExpansion` with many weights of zero, which an eager call skips.
+
+    With a linear kernel it is evaluated about an `origin` among the data, to spare float32.
+    """
+
+    origin: Origin | None = data(None)
 
     def __call__(self, X: Any) -> Array:
-        X = self.accept(X).values
+        f, X = self, self.accept(X).values
+        if self.origin is not None:
+            f, X = _about(self, self.origin), X - self.origin.point
         # A weight of zero can have a derivative, so a transform needs them all.
         is_dense = is_traced((self, X)) or len(self.weights) <= tuning().sum_tile
-        return evaluate(self, X) if is_dense else _evaluate_sparse(self, X)
+        return evaluate(f, X) if is_dense else _evaluate_sparse(f, X)
+
+    def rkhs_norm(self) -> Array:
+        return super().rkhs_norm() if self.origin is None else _about(self, self.origin).rkhs_norm()
+
+
+@jax.jit
+def _about(f: SupportVectors, origin: Origin) -> SupportVectors:
+    return f.replace(X=f.X - origin.point, bias=f.bias + origin.lift, origin=None)
+
+
+def fitted(
+    kernel: Kernel, X: PyTree, centre: Array | None, w: Array, bias: Array, info: Info
+) -> SupportVectors:
+    """The function that was found on `X`, measured from `centre`."""
+    bias, origin = restore(kernel, X, centre, w, bias)
+    return SupportVectors(kernel, X, w, bias, info, origin=origin)
 
 
 @jax.jit
@@ -142,7 +166,10 @@ class CostSpace(MachineSpace):
         return 1.0
 
     def _natural(self, model: Any) -> Array:
-        return self.unit() / self.data_scale().mean_diagonal(model.kernel)
+        X = self.rows.values
+        if getattr(model, "multiclass", None) != "crammer_singer":
+            X = measured_from(centre_of(model.kernel, X, self.weights), X)
+        return self.unit() / self.data_scale()._replace(X=X).mean_diagonal(model.kernel)
 
     def _ceiling(self, model: Any) -> Array:
         return 2e4 * self._natural(model) / jnp.linalg.norm(self.weights)

@@ -52,7 +52,10 @@ class MarginClassifier(Module):
 
     def labels(self, X: Any, y: Any, *, mask: Any = None, classes: Any = None) -> Labels:
         """`y`, checked and encoded. `fit` and `loss` take the result as `y`, under `jit` too."""
-        return as_labels(y, as_rows(X, mask=mask), mask, as_classes(classes) or self.classes)
+        return self._labels(y, as_rows(X, mask=mask), mask, classes)
+
+    def _labels(self, y: Any, rows: Rows, mask: Any, classes: Any) -> Labels:
+        return as_labels(y, rows, mask, as_classes(classes) or self.classes, self.class_weight)
 
     def fit(
         self,
@@ -104,7 +107,7 @@ class MarginClassifier(Module):
     ) -> tuple[Self, Rows, Labels, Array | None]:
         """The model comes back without what the labels and the weights now hold."""
         rows = as_rows(X, mask=mask)
-        labels = as_labels(y, rows, mask, as_classes(classes) or self.classes)
+        labels = self._labels(y, rows, mask, classes)
         weights = weigh(labels, self.class_weight, as_weights(sample_weight, "sample_weight", rows))
         return self.replace(class_weight=None, classes=None), rows, labels, weights
 

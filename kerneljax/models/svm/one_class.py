@@ -108,6 +108,11 @@ class OneClassSVM(Module):
             sides = result.values[:, 0], weights, result.values[:, 1], weights
         return machine.as_loss(self, result.replace(loss=_error_rates(*sides)), return_info)
 
+    @staticmethod
+    def default_metric(f: Region, X: PyTree, y: Array) -> Array:
+        """What `cross_validate` measures by default: whether a row is on the wrong side."""
+        return (f.predict(X) > 0) != (y.reshape(len(y)) > 0)
+
     def search_space(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, mask: Any = None, **_: Any
     ) -> machine.MachineSpace:

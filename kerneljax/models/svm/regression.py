@@ -16,6 +16,7 @@ from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.svm import machine
+from kerneljax.models.svm.origin import centre_of, measured_from
 from kerneljax.optimize.cross_validation import cross_validate
 
 
@@ -103,8 +104,9 @@ def _tamed(y: Array, unit: Array, costs: Array, diagonal: Array, epsilon: Array)
 def _fit(
     model: SVR, X: PyTree, y: Array, weights: Array | None, start: Array | None
 ) -> tuple[KernelExpansion, Info]:
-    points, weights = model.kernel.points(X), machine.or_ones(weights, len(y))
-    costs = model.C * weights
+    weights = machine.or_ones(weights, len(y))
+    middle = centre_of(model.kernel, X, weights)
+    points, costs = model.kernel.points(measured_from(middle, X)), model.C * weights
 
     def solve(output: tuple[Array, Array | None]) -> tuple[Array, Array, Info]:
         y, start = output
@@ -121,5 +123,5 @@ def _fit(
         w, bias, infos = jax.lax.map(solve, (y.T, None if start is None else start.T))
         w, info = w.T, machine.worst(infos)
     info = info.replace(code=jnp.where(jnp.any(weights > 0), info.code, Status.TOO_FEW_ROWS.value))
-    fitted = info.guard((w, bias), model.solver.on_failure)
-    return machine.SupportVectors(model.kernel, X, *fitted, info), info
+    w, bias = info.guard((w, bias), model.solver.on_failure)
+    return machine.fitted(model.kernel, X, middle, w, bias, info), info
