@@ -57,15 +57,18 @@ class _Verdict(NamedTuple):
     may_go_on: Array
 
 
+def _effects(dual: Dual, w: Array) -> Array:
+    """The size of each weight's term in the outputs."""
+    # The weight of a point at the origin has no effect, but can run away all the same.
+    return jnp.abs(w * by_row(jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal), w))
+
+
 def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -> _Verdict:
     up, down = slopes(state.w, state.residual, dual.lower, dual.upper, dual.epsilon)
     if active is not None:
         counts = by_row(jnp.arange(len(up)) < active, up)
         up, down = jnp.where(counts, up, -jnp.inf), jnp.where(counts, down, jnp.inf)
-    # The weight of a point at the origin has no effect, but can run away all the same.
-    sizes = jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal)
-    effect = jnp.abs(state.w * by_row(sizes, up))
-    top, bottom, largest = jnp.stack([up, -down, effect]).max(-1, keepdims=True)
+    top, bottom, largest = jnp.stack([up, -down, _effects(dual, state.w)]).max(-1, keepdims=True)
     middle = midpoint(top, -bottom)
     # No step can close a gap that is below the last digit of a weight or of a residual.
     digit = epsilon() * jnp.max(largest + jnp.abs(middle))
@@ -209,7 +212,7 @@ def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array
     verdict = _judge(dual, plan, state)
     converged = verdict.gap <= verdict.tol
     # Each term of K w is rounded on its own, so their errors add in squares.
-    error = epsilon() * jnp.linalg.norm(state.w * by_row(dual.diagonal / dual.unit, w))
+    error = epsilon() * jnp.linalg.norm(_effects(dual, state.w) / dual.unit)
     is_trusted = error <= _TRUSTED_ERROR
     is_finite = jnp.isfinite(state.residual + by_row(dual.diagonal, w) + state.w)
     info = (
