@@ -1,24 +1,23 @@
 """Cross-validating a model at every point of a grid."""
 
 import itertools
-import os
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from kerneljax.core.arrays import is_single, is_traced
+from kerneljax.core.arrays import is_traced
 from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module, as_parameter, describe
 from kerneljax.core.parameters import unconstrain
-from kerneljax.linalg.platform import device_bytes, tuning
-from kerneljax.optimize.cross_validation import CrossValidation, Metric, Task, run
+from kerneljax.linalg.threads import in_threads, thread_count
+from kerneljax.optimize.cross_validation import Metric, Task, run
 
 
 class GridSearch(Module):
@@ -89,17 +88,10 @@ def grid_search(
             programs[kind] = program, run.lower(program, candidate).compile()
         candidates.append((candidate, *programs[kind]))
 
-    x64 = not is_single()
-
-    def evaluate(job: tuple[Any, Any, Any]) -> CrossValidation:
-        candidate, program, compiled = job
-        with jax.enable_x64(x64):  # which a new thread does not inherit
-            return jax.block_until_ready(compiled(program, candidate))
-
     if threads is None:
-        threads = _threads([compiled for _, compiled in programs.values()])
-    with ThreadPoolExecutor(check_count(threads, "threads")) as pool:
-        results = list(pool.map(evaluate, candidates))
+        threads = thread_count([compiled for _, compiled in programs.values()])
+    calls = [partial(compiled, program, candidate) for candidate, program, compiled in candidates]
+    results = in_threads(calls, check_count(threads, "threads"))
 
     losses = np.array([result.loss for result in results])
     if failed := [result for result in results if np.isnan(result.loss)]:
@@ -143,12 +135,3 @@ def _with(model: Any, name: str, value: Any) -> Any:
     return rebuild.with_trained(
         [as_parameter(name, value, slot[1]) if slot[0] == name else old for slot, old in values]
     )
-
-
-def _threads(executables: list[Any]) -> int:
-    """A small fit keeps one core busy, so a CPU runs several, within a quarter of its memory."""
-    if not tuning().is_cpu:
-        return 1
-    scratch = max(compiled.memory_analysis().temp_size_in_bytes for compiled in executables)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, device_bytes() // (4 * scratch + 1)))

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
 from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
 from kerneljax.core.failure import Info, Status
+from kerneljax.linalg.qp.cache import Cache, add_cached_product
 from kerneljax.linalg.qp.face import minimise_on_face
 from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
@@ -25,6 +27,7 @@ class Plan(NamedTuple):
     """How to solve: the inner method, the limits, and the sizes of a working set and of a tile.
 
     A gap of `tol` is success. Beyond it, a bounded effort goes into reaching `aim`.
+    With `slots`, a cache of that many rows takes over once more than `most_free` weights are free.
     """
 
     inner: Callable[[Block, Array, Array], Array]
@@ -34,6 +37,8 @@ class Plan(NamedTuple):
     size: int
     tile: tuple[int, int]
     shrinks: bool
+    slots: int = 0
+    most_free: int | None = None
 
 
 class _State(NamedTuple):
@@ -56,11 +61,16 @@ class _Verdict(NamedTuple):
     runs_away: Array
     may_go_on: Array
 
+    def goes_on(self, target: Any = 0) -> Array:
+        return self.may_go_on & (self.gap > jnp.maximum(self.aim, target))
+
 
 def _effects(dual: Dual, w: Array) -> Array:
     """The size of each weight's term in the outputs."""
     # The weight of a point at the origin has no effect, but can run away all the same.
-    return jnp.abs(w * by_row(jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal), w))
+    return jnp.abs(
+        w * by_row(jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal), w)
+    )
 
 
 def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -> _Verdict:
@@ -80,6 +90,8 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
     is_hopeless = epsilon() * largest > 4 * _TRUSTED_ERROR
     may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience)
+    if plan.most_free is not None:
+        may_go_on &= is_free(dual, state.w).sum() <= plan.most_free
     gap = jnp.max(top + bottom)
     return _Verdict(up - middle, middle - down, middle, gap, tol, aim, runs_away, may_go_on)
 
@@ -137,16 +149,20 @@ def _improve(
     return jnp.where(x >= block.upper - near, upper, new), is_convex
 
 
-def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target: Any) -> _State:
+def _descend(
+    dual: Dual,
+    plan: Plan,
+    state: _State,
+    active: Array | None = None,
+    target: Any = 0,
+    cache: Cache | None = None,
+) -> tuple[_State, _Verdict]:
     """Rounds on the first `active` rows, until their gap is `target` or the tolerance."""
     n = len(state.w)
     whole = dual.tile(dual.points, dual.points, same=True) if n <= plan.size else None
 
-    def goes_on(carry: tuple[_State, _Verdict, Array]) -> Array:
-        return carry[1].may_go_on & (carry[1].gap > jnp.maximum(carry[1].aim, target))
-
-    def one_round(carry: tuple[_State, _Verdict, Array]) -> tuple[_State, _Verdict, Array]:
-        state, verdict, chosen = carry
+    def one_round(carry: tuple) -> tuple:
+        state, verdict, chosen, cache = carry
         if whole is not None:
             w, is_convex = _improve(dual, plan, state, verdict, whole, slice(None), None)
             residual = state.residual - dot(whole, w - state.w)
@@ -158,19 +174,23 @@ def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target
             moves = None if active is None else chosen < active
             new, is_convex = _improve(dual, plan, state, verdict, K, chosen, moves)
             span, change = (0, n if active is None else active), state.w[chosen] - new
-            residual = add_product(
-                dual.tile, state.residual, dual.points, span, points, change, plan.tile
-            )
+            if cache is None:
+                terms = dual.points, span, points, change, plan.tile
+                residual = add_product(dual.tile, state.residual, *terms)
+            else:
+                terms = state.residual, chosen, change, plan.tile
+                residual, cache = add_cached_product(dual, cache, *terms)
             w = state.w.at[chosen].set(new, unique_indices=True)
         extra_steps = state.extra_steps + (verdict.gap <= verdict.tol)
         state = _State(w, residual, state.steps + 1, extra_steps, is_convex)
-        return state, _judge(dual, plan, state, active), chosen
+        return state, _judge(dual, plan, state, active), chosen, cache
 
     first = jnp.arange(min(plan.size, n), dtype=jnp.int32)
-    return lax.while_loop(goes_on, one_round, (state, _judge(dual, plan, state, active), first))[0]
+    carry = state, _judge(dual, plan, state, active), first, cache
+    return lax.while_loop(lambda carry: carry[1].goes_on(target), one_round, carry)[:2]
 
 
-def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
+def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> tuple[_State, _Verdict]:
     """Descents on the rows that are in play. The others catch up with one product after each."""
     n = len(state.w)
 
@@ -184,17 +204,35 @@ def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
         by_rows = ("points", "diagonal", "lower", "upper")
         ordered = dual._replace(**{name: take(getattr(dual, name), order) for name in by_rows})
         before = state._replace(w=state.w[order], residual=state.residual[order])
-        after = _descend(ordered, plan, before, active, 0.4 * verdict.gap)
+        after, _ = _descend(ordered, plan, before, active, 0.4 * verdict.gap)
         points, change = ordered.points, before.w - after.w
         residual = add_product(dual.tile, after.residual, points, (active, n), points, change)
         w, residual = (jnp.zeros_like(v).at[order].set(v) for v in (after.w, residual))
         state = after._replace(w=w, residual=residual)
         return state, _judge(dual, plan, state)
 
-    def goes_on(carry: tuple[_State, _Verdict]) -> Array:
-        return carry[1].may_go_on & (carry[1].gap > carry[1].aim)
+    return lax.while_loop(lambda c: c[1].goes_on(), epoch, (state, _judge(dual, plan, state)))
 
-    return lax.while_loop(goes_on, epoch, (state, _judge(dual, plan, state)))[0]
+
+def _descend_caching(dual: Dual, plan: Plan, state: _State) -> tuple[_State, _Verdict]:
+    """Shrinking for as long as few weights are free, and only then, if at all, a cache.
+
+    Free weights are visited again and again, and cannot be shrunk.
+    """
+
+    # Under `vmap` the members take turns, or else each would have a cache, copied at every step.
+    @sequential_vmap
+    def finish(dual: Dual, limits: tuple, state: _State) -> tuple[_State, _Verdict]:
+        own = plan._replace(tol=limits[0], aim=limits[1], max_steps=limits[2], most_free=None)
+        verdict = _judge(dual, own, state)
+        return lax.cond(
+            verdict.goes_on(),
+            lambda: _descend(dual, own, state, cache=Cache.empty(plan.slots, state.w)),
+            lambda: (state, verdict),
+        )
+
+    state, _ = _descend_shrinking(dual, plan, state)
+    return finish(dual, (plan.tol, plan.aim, plan.max_steps), state)
 
 
 def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array, Info]:
@@ -205,11 +243,10 @@ def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array
     w = jnp.zeros_like(residual) if start is None else start
     state = _State(w, residual, jnp.zeros((), int), jnp.zeros((), int), jnp.asarray(True))
     if plan.shrinks and n > plan.size:
-        state = _descend_shrinking(dual, plan, state)
+        state, verdict = (_descend_caching if plan.slots else _descend_shrinking)(dual, plan, state)
     else:
-        state = _descend(dual, plan, state, None, 0)
+        state, verdict = _descend(dual, plan, state)
 
-    verdict = _judge(dual, plan, state)
     converged = verdict.gap <= verdict.tol
     # Each term of K w is rounded on its own, so their errors add in squares.
     error = epsilon() * jnp.linalg.norm(_effects(dual, state.w) / dual.unit)

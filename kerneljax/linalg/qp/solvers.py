@@ -3,14 +3,14 @@
 import abc
 
 import jax.numpy as jnp
-from jax import lax
+from jax import lax, tree
 from jaxtyping import Array
 
 from kerneljax.core.failure import Info, OnFailure, check_on_failure
 from kerneljax.core.fields import Parameter, positive, static
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
-from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.platform import device_bytes, tuning
 from kerneljax.linalg.qp.decomposition import Plan, decompose
 from kerneljax.linalg.qp.implicit import is_differentiated, with_derivatives
 from kerneljax.linalg.qp.problem import Dual, feasible
@@ -52,9 +52,11 @@ class DualSolver(Limits):
     """Decomposition into working sets. A subclass says how to solve one."""
 
     working_set: int | None = static(None)
+    cache_bytes: int = static(1_500_000_000, kw_only=True)
 
     def validate(self) -> None:
         super().validate()
+        check_count(self.cache_bytes, "cache_bytes", 0)
         if self.working_set is not None:
             check_count(self.working_set, "working_set", 4)
 
@@ -75,10 +77,25 @@ class DualSolver(Limits):
         # A derivative depends on exactly which weights are free, which a loose gap leaves open.
         aim = jnp.where(is_differentiated(dual) > 0, jnp.minimum(tol, _DERIVATIVE_GAP), tol)
         # Narrow tiles skip the weights that did not change, which pays once there are many rows.
-        tile = 2 * tuning().tile, max(4, size // 4) if _is_large(n) else size
+        tile = (
+            2 * tuning().tile,
+            max(4, size // 4) if _is_large(n) else size,
+        )
         plan = Plan(self.improve, tol * unit, aim * unit, max_steps, size, tile, _is_large(n))
-        w, residual, info = decompose(fixed, plan, start)
+        w, residual, info = decompose(fixed, _with_cache(plan, fixed, self.cache_bytes), start)
         return *with_derivatives(dual, w, residual), info
+
+
+def _with_cache(plan: Plan, dual: Dual, most_bytes: int) -> Plan:
+    """A cache pays on a CPU, for wide points, if it can hold a good part of the rows."""
+    n, width = len(dual.targets), plan.tile[1]
+    features = sum(leaf.size for leaf in tree.leaves(dual.points)) // n
+    if not (tuning().is_cpu and plan.shrinks and features >= 48 and dual.targets.ndim == 1):
+        return plan
+    slots = min(most_bytes, device_bytes() // 4) // (n * dual.targets.dtype.itemsize)
+    slots = min(slots, n + n // 4) // width * width
+    # The dearer a kernel value, the sooner the memory is worth clearing.
+    return plan._replace(slots=slots, most_free=25 * n // features) if 4 * slots >= n else plan
 
 
 class ProjectedGradient(DualSolver):
@@ -92,6 +109,8 @@ class ProjectedGradient(DualSolver):
             1 it is relative to that spread. It is raised to what the dtype can resolve.
         max_steps: the most working sets; by default `3000 + 100 n / q`.
         working_set: q; by default 256 or 512 on a CPU, depending on n.
+        cache_bytes: the most memory for rows of the kernel matrix. They are kept only on a CPU,
+            for over 6,144 points of 48 or more features, and once many weights are free.
         on_failure: `"keep"` returns the last iterate instead of raising.
 
     >>> solver = kj.ProjectedGradient(tol=1e-5)

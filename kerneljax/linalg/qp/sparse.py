@@ -20,9 +20,16 @@ def to_front(chosen: Array) -> tuple[Array, Array]:
     return jnp.zeros_like(index).at[place].set(index, unique_indices=True), before[-1]
 
 
-def _blocks(count: Array | int, size: int) -> Array | int:
+def blocks(count: Array | int, size: int) -> Array | int:
     """How many blocks of `size` cover `count` rows."""
     return (count + size - 1) // size
+
+
+def block_of(order: Array, count: Array, j: Array, size: int, v: Array) -> tuple[Array, Array]:
+    """Block `j` of the first `count` of `order`, and `v` there. The last row pads it, with zero."""
+    place = j * size + jnp.arange(size)
+    index = order[jnp.minimum(place, count - 1)]
+    return index, jnp.where(by_row(place < count, v), v[index], 0)
 
 
 def add_product(
@@ -57,16 +64,14 @@ def add_product(
 
         if height == len(total) and all(isinstance(end, int) for end in span):
             return total + dot(tile(rows, some_columns), v)
-        return lax.fori_loop(0, _blocks(span[1] - span[0], height), add_tile, total)
+        return lax.fori_loop(0, blocks(span[1] - span[0], height), add_tile, total)
 
     if width == len(v):
         return add_columns(total, columns, v)
     order, count = to_front(jnp.any(as_columns(v) != 0, axis=1))
 
     def add_block(j: Array, total: Array) -> Array:
-        place = j * width + jnp.arange(width)
-        index = order[jnp.minimum(place, count - 1)]
-        some = jnp.where(by_row(place < count, v), v[index], 0)
+        index, some = block_of(order, count, j, width, v)
         return add_columns(total, take(columns, index), some)
 
-    return lax.fori_loop(0, _blocks(count, width), add_block, total)
+    return lax.fori_loop(0, blocks(count, width), add_block, total)

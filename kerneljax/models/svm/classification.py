@@ -1,26 +1,29 @@
 """The support vector classifier."""
 
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, float_dtype, take
+from kerneljax.core.arrays import as_columns, float_dtype, is_traced, take
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Parameter
 from kerneljax.core.inputs import Rows
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
-from kerneljax.linalg.platform import device_bytes
+from kerneljax.linalg.platform import device_bytes, tuning
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient, working_set_size
+from kerneljax.linalg.threads import in_threads, thread_count
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.labels import Labels
 from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.margin import MarginClassifier, judge_labels
-from kerneljax.models.svm.origin import centre_of, measured_from
+from kerneljax.models.svm.origin import Origin, centre_of, measured_from
 
 
 class SVC(MarginClassifier):
@@ -72,14 +75,40 @@ class SVC(MarginClassifier):
                 'If y is continuous use kj.SVR, and else multiclass="ovr".'
             )
         start = machine.as_start(start, rows, shape)
-        kernel = admit(self.kernel, rows)
-        return _fit(kernel, self.C, self.solver, rows.values, labels, weights, start, scheme)
+        problem = admit(self.kernel, rows), self.C, self.solver, rows.values, labels, weights, start
+        has_many_pairs = _is_gathered(scheme, labels) and scheme.n_outputs * rows.n > 20_000
+        # Under `jit` the problem may be concrete, but the result of an operation never is.
+        if has_many_pairs and tuning().is_cpu and not is_traced((problem, jnp.negative(self.C))):
+            return _fit_in_threads(problem, scheme)
+        return _fit(*problem, None, scheme)
 
     def search_space(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
     ) -> machine.MachineSpace:
         """How `tune` searches."""
         return machine.CostSpace(X, sample_weight, mask)
+
+
+def _is_gathered(scheme: Scheme, labels: Labels) -> bool:
+    return scheme.method == "ovo" and labels.largest < len(labels.index)
+
+
+def _fit_in_threads(problem: tuple, scheme: Scheme) -> KernelExpansion:
+    """Deal the machines out to the cores. Each fit has zeros for the machines of the others."""
+    machines = np.arange(scheme.n_outputs)
+    compiled = _fit.lower(*problem, machines >= 0, scheme).compile()
+    threads = min(thread_count([compiled]), 8)
+    calls = [partial(compiled, *problem, machines % threads == i) for i in range(threads)]
+    parts = in_threads(calls, threads)
+    weights, bias, info, origin = _joined([(f.weights, f.bias, f.info, f.origin) for f in parts])
+    return parts[0].replace(weights=weights, bias=bias, info=info, origin=origin)
+
+
+@jax.jit
+def _joined(parts: list[tuple]) -> tuple:
+    weights, bias, infos, origins = jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
+    origin = origins and Origin(origins.point[0], origins.lift.sum(axis=0))
+    return weights.sum(axis=0), bias.sum(axis=0), machine.worst(infos), origin
 
 
 @jax.jit(static_argnames="scheme")
@@ -91,6 +120,7 @@ def _fit(
     labels: Labels,
     weights: Array | None,
     start: Array | None,
+    wanted: Array | None,
     scheme: Scheme,
 ) -> KernelExpansion:
     n = len(labels.index)
@@ -99,12 +129,13 @@ def _fit(
     points = kernel.points(measured_from(centre, X))
     costs, hard = machine.limits(C, weights), jnp.isinf(C)
 
-    if scheme.method == "ovo" and labels.largest < n and solver.working_set is None:
+    if _is_gathered(scheme, labels) and solver.working_set is None:
         solver = solver.replace(working_set=working_set_size(labels.largest, is_pair=True))
 
     def binary(j: Any, rows: Array | None, signs: Array) -> tuple[Array, Array, Info]:
         own = points, costs, None if start is None else as_columns(start)[:, j]
         some_points, cost, first = own if rows is None else take(own, rows)
+        signs = signs if wanted is None else signs * wanted[j]
         box = jnp.where(signs < 0, -cost, 0), jnp.where(signs > 0, cost, 0)
         dual = machine.dual_of(kernel, some_points, signs, *box, 1.0, is_unbounded=hard)
         return solver.solve(dual, first)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -52,10 +52,7 @@ class MarginClassifier(Module):
 
     def labels(self, X: Any, y: Any, *, mask: Any = None, classes: Any = None) -> Labels:
         """`y`, checked and encoded. `fit` and `loss` take the result as `y`, under `jit` too."""
-        return self._labels(y, as_rows(X, mask=mask), mask, classes)
-
-    def _labels(self, y: Any, rows: Rows, mask: Any, classes: Any) -> Labels:
-        return as_labels(y, rows, mask, as_classes(classes) or self.classes, self.class_weight)
+        return _labels(self, y, as_rows(X, mask=mask), mask, classes)
 
     def fit(
         self,
@@ -75,10 +72,12 @@ class MarginClassifier(Module):
             classes: the labels, which are needed if `y` or `mask` is traced.
             start: an earlier fit on the same rows, or its weights, to start from.
         """
-        model, rows, labels, weights = self._checked(X, y, sample_weight, mask, classes)
+        rows, labels, weights = _checked(self, X, y, sample_weight, mask, classes)
         scheme = Scheme(self.multiclass, len(labels.classes))
-        function = model.train(rows, labels.numbered(), weights, scheme, start)
-        f = Classifier(function.replace(columns=rows.columns), scheme, labels.classes)
+        function = self.train(rows, labels.numbered(), weights, scheme, start)
+        if rows.columns is not None:
+            function = function.replace(columns=rows.columns)
+        f = Classifier(function, scheme, labels.classes)
         return f.info.deliver(f, on_failure_of(self))
 
     def loss(
@@ -97,19 +96,26 @@ class MarginClassifier(Module):
 
         `folds` and `key` are as for `cross_validate`.
         """
-        model, _, labels, weights = self._checked(X, y, sample_weight, mask, classes)
+        _, labels, weights = _checked(self, X, y, sample_weight, mask, classes)
+        model = self.replace(class_weight=None, classes=None)  # the labels and weights hold them
         options = {"folds": folds, "sample_weight": weights, "mask": mask, "key": key}
         result = cross_validate(model, X, labels.numbered(), metric=_log_loss, **options)
         return as_loss(self, result, return_info)
 
-    def _checked(
-        self, X: Any, y: Any, sample_weight: Any, mask: Any, classes: Any
-    ) -> tuple[Self, Rows, Labels, Array | None]:
-        """The model comes back without what the labels and the weights now hold."""
-        rows = as_rows(X, mask=mask)
-        labels = self._labels(y, rows, mask, classes)
-        weights = weigh(labels, self.class_weight, as_weights(sample_weight, "sample_weight", rows))
-        return self.replace(class_weight=None, classes=None), rows, labels, weights
+
+def _labels(model: MarginClassifier, y: Any, rows: Rows, mask: Any, classes: Any) -> Labels:
+    return as_labels(y, rows, mask, as_classes(classes) or model.classes, model.class_weight)
+
+
+def _checked(
+    model: MarginClassifier, X: Any, y: Any, sample_weight: Any, mask: Any, classes: Any
+) -> tuple[Rows, Labels, Array | None]:
+    rows = as_rows(X, mask=mask)
+    labels, weights = (
+        _labels(model, y, rows, mask, classes),
+        as_weights(sample_weight, "sample_weight", rows),
+    )
+    return rows, labels, weigh(labels, model.class_weight, weights)
 
 
 def judge_labels(info: Info, labels: Labels, weights: Array) -> Info:

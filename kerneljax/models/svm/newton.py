@@ -17,7 +17,7 @@ from kerneljax.core.failure import Info, Status
 from kerneljax.linalg.jitter import jittered_root
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.solvers import Limits
-from kerneljax.linalg.qp.sparse import to_front
+from kerneljax.linalg.qp.sparse import block_of, blocks, to_front
 from kerneljax.linalg.tiles import map_rows, sum_rows
 
 
@@ -129,12 +129,11 @@ def _minimise(design: _Design, theta: Array, width: Array, max_steps: int) -> tu
         order, count = to_front(curvatures > 0)
 
         def add(j: Array, total: Array) -> Array:
-            place = j * height + jnp.arange(height)
-            index = order[jnp.minimum(place, count - 1)]
-            return total + design.gram(take(X, index), curvatures[index] * (place < count))
+            index, some = block_of(order, count, j, height, curvatures)
+            return total + design.gram(take(X, index), some)
 
         start = jnp.diag(design.regulariser(curvatures))
-        return lax.fori_loop(0, (count + height - 1) // height, add, start)
+        return lax.fori_loop(0, blocks(count, height), add, start)
 
     def step(state: tuple) -> tuple:
         theta, slack, h, previous, _, info = state
