@@ -55,3 +55,17 @@ def test_the_gradient_with_many_tiles_of_free_rows(y, multiclass):
     (_, weights), gradient = evaluate(p)
     assert np.sum((weights != 0) & (np.abs(weights) < 2.5)) > 32
     close(gradient, differences(lambda p: evaluate(p)[0][0], p), 1e-5)
+
+
+def test_a_cache_too_small_for_all_rows_changes_nothing():
+    wide, costs = np.c_[X, 0.2 * normal(150, 48, seed=3)], np.array([0.01, 30])
+    solver = kj.ProjectedGradient(1e-8, working_set=24, cache_bytes=100 * 150 * 8)
+    fit = lambda C: kj.SVR(kj.RBF(1.0), C, 0.02, solver).fit(wide, TARGETS)
+    fits = jax.jit(jax.vmap(fit))(costs)
+    # So the first member ends without the cache, and the second overflows it.
+    assert np.sum(np.abs(fits.weights[0]) < 0.01) < 10
+    assert np.count_nonzero(fits.weights[1]) > 100
+    for C, w, bias in zip(costs, fits.weights, fits.bias, strict=True):
+        peer = svm.SVR(C=C, epsilon=0.02, gamma=0.5, tol=1e-9).fit(wide, TARGETS)
+        close(w[peer.support_], peer.dual_coef_[0], 1e-5)
+        close(bias, peer.intercept_[0], 1e-5)

@@ -128,8 +128,8 @@ def output(kind, p, X=X, weights=WEIGHTS):
     """A number that depends on the kernel, C, epsilon or nu, the weights, X and the targets."""
     kernel, solver = kj.RBF(p[0]), kj.ProjectedGradient(1e-12)
     X, weights = (
-        jnp.asarray(X) + p[3] * normal(N, 2, seed=4),
-        jnp.asarray(weights) + p[4] * jnp.linspace(0, 1, N),
+        jnp.asarray(X, p.dtype) + p[3] * normal(N, 2, seed=4),
+        jnp.asarray(weights, p.dtype) + p[4] * jnp.linspace(0, 1, N),
     )
     if kind == "SVC":
         f = kj.SVC(kernel, p[1], solver).fit(X, LABELS, sample_weight=weights)

@@ -35,6 +35,14 @@ def test_one_vs_one(y):
     close(f.predict(NEW), peer.predict(NEW))
 
 
+def test_many_pairs_shared_among_the_cores():
+    rows, y = normal(800, 2) + 50, np.arange(800) % 8
+    rows += 2 * np.c_[np.cos(y), np.sin(y)]
+    f = ours().replace(kernel=kj.Linear()).fit(rows, y)
+    peer = svm.SVC(kernel="linear", C=2.5, tol=1e-9, decision_function_shape="ovo")
+    close(f.function(NEW + 50), -peer.fit(rows - 50, y).decision_function(NEW), 1e-4)
+
+
 def test_one_vs_rest():
     peer = OneVsRestClassifier(libsvm()).fit(X, THREE)
     close(ours(multiclass="ovr").fit(X, THREE)(NEW), peer.decision_function(NEW), 1e-5)
@@ -103,9 +111,10 @@ def test_probabilities_match_scikit_learn(method, y):
 
 def test_probabilities_from_two_rows_a_class():
     f = kj.Calibrated(ours()).fit(X[:6], [0, 1, 2, 0, 1, 2])
-    close(f.predict_proba(NEW).sum(axis=1), np.ones(25))
-    close(f.predict(NEW), f.predict_proba(NEW).argmax(axis=1))
-    assert np.any(f.predict(NEW) != f(NEW).argmax(axis=1))
+    new = np.mgrid[-3:3:60j, -3:3:60j].reshape(2, -1).T
+    close(f.predict_proba(new).sum(axis=1), np.ones(3600))
+    close(f.predict(new), f.predict_proba(new).argmax(axis=1))
+    assert np.any(f.predict(new) != f(new).argmax(axis=1))
     with pytest.raises(TypeError, match="Calibrated"):
         ours().fit(X, THREE).predict_proba(NEW)
 

@@ -102,10 +102,10 @@ def _best(scores: Array, count: int) -> Array:
 
 
 def _working_set(dual: Dual, w: Array, verdict: _Verdict, previous: Array) -> Array:
-    """Half of the previous set, free weights first, and the worst violators on either side."""
+    """Part of the previous set, free weights first, and the worst violators on either side."""
     size, least = len(previous), jnp.finfo(jnp.float32).min
     free = as_columns(is_free(dual, w)[previous]).any(axis=1)
-    chosen = previous[_best(free * size - jnp.arange(size), size // 2)]
+    chosen = previous[_best(free * size - jnp.arange(size), 3 * size // 8)]
     if w.ndim == 1:
         sides = [verdict.up, verdict.down]
     else:
@@ -134,7 +134,7 @@ def _improve(
     sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
     block = Block(K, sizes, residual, lower - w, upper - w)
     # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
-    tol = jnp.maximum(0.15 * verdict.gap, verdict.aim / 2)
+    tol = jnp.maximum(0.06 * verdict.gap, verdict.aim / 2)
     x = plan.inner(block, tol, jnp.minimum(100 + 4 * state.steps, 1000))
     product = dot(K, x)
     allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)

@@ -28,7 +28,15 @@ def working_set_size(n: int, *, is_pair: bool = False) -> int:
     side = tuning().tile
     if is_pair and n < 1.5 * side:  # few support vectors, so that a large set would be mostly idle
         return max(8, side // 8)
-    return max(8, side // 2 if _is_large(n) or 2 * n <= side else side // 4)
+    return min(max(8, side // 2 if _is_large(n) or 2 * n <= side else side // 4), 2048)
+
+
+def _tile_shape(n: int, size: int) -> tuple[int, int]:
+    """For the product with a working set of `size`."""
+    if not tuning().is_cpu:
+        return 32 * tuning().tile, size
+    # Narrow tiles skip the weights that did not change, which pays once there are many rows.
+    return 2 * tuning().tile, max(4, size // 4) if _is_large(n) else size
 
 
 class Limits(Module):
@@ -76,11 +84,7 @@ class DualSolver(Limits):
         unit = jnp.minimum(fixed.unit, 1)
         # A derivative depends on exactly which weights are free, which a loose gap leaves open.
         aim = jnp.where(is_differentiated(dual) > 0, jnp.minimum(tol, _DERIVATIVE_GAP), tol)
-        # Narrow tiles skip the weights that did not change, which pays once there are many rows.
-        tile = (
-            2 * tuning().tile,
-            max(4, size // 4) if _is_large(n) else size,
-        )
+        tile = _tile_shape(n, size)
         plan = Plan(self.improve, tol * unit, aim * unit, max_steps, size, tile, _is_large(n))
         w, residual, info = decompose(fixed, _with_cache(plan, fixed, self.cache_bytes), start)
         return *with_derivatives(dual, w, residual), info

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax, tree
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row, dot, take
+from kerneljax.core.arrays import as_columns, by_row, take
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import Tile, even_size
+from kerneljax.linalg.tiles import Tile, even_size, matvec
 
 
 def to_front(chosen: Array) -> tuple[Array, Array]:
@@ -45,7 +45,8 @@ def add_product(
 
     `shape` is that of a tile.
     """
-    shape = shape or (tuning().tile, tuning().sum_tile)
+    side = tuning().tile
+    shape = shape or ((side, tuning().sum_tile) if tuning().is_cpu else (32 * side, side))
     height, width = even_size(len(total), shape[0]), min(shape[1], len(v))
     height = min(height, len(total))
 
@@ -58,12 +59,12 @@ def add_product(
                 lambda leaf: lax.dynamic_slice_in_dim(leaf, start, height), (rows, total)
             )
             index = by_row(start + jnp.arange(height), old)
-            new = old + dot(tile(some_rows, some_columns), v)
+            new = old + matvec(tile, some_rows, some_columns, v)
             new = jnp.where((first <= index) & (index < span[1]), new, old)
             return lax.dynamic_update_slice_in_dim(total, new, start, 0)
 
         if height == len(total) and all(isinstance(end, int) for end in span):
-            return total + dot(tile(rows, some_columns), v)
+            return total + matvec(tile, rows, some_columns, v)
         return lax.fori_loop(0, blocks(span[1] - span[0], height), add_tile, total)
 
     if width == len(v):

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array
 
 from kerneljax.core.arrays import by_row, dot, epsilon
+from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.problem import slopes
 
 # A bound only: from the previous multiplier, Newton's method needs two or three.
@@ -56,6 +57,9 @@ def project(
     reach = 2 * jnp.abs(z).max(-1, keepdims=True)
     guess = jnp.clip(guess, -reach, reach)
     state = guess, guess, -reach, reach, True, 0
+    # Each trip of a loop makes an accelerator wait for the host. A finished state stays as it is.
+    for _ in range(0 if tuning().is_cpu else 3):
+        state = improve(state)
     shift = lax.while_loop(lambda s: s[4] & (s[5] < _PROJECTION_STEPS), improve, state)[0]
     return jnp.clip(scale * (z - shift), lower, upper), shift
 
