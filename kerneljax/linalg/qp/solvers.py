@@ -106,7 +106,7 @@ class ProjectedGradient(DualSolver):
     """Solves an SVM's dual by accelerated projected gradient on working sets.
 
     A step takes the q rows that violate the KKT conditions most, solves for their weights, and
-    updates all residuals: O(n q) kernel values, in O(n + q^2) memory.
+    updates all residuals: O(n q) kernel values, in O(n + q^2) memory and any cache.
 
     Args:
         tol: the KKT gap at which to stop, as in LIBSVM. For regression targets of a spread under
