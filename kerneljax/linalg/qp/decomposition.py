@@ -11,7 +11,7 @@ from jaxtyping import Array
 from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.linalg.qp.cache import Cache, add_cached_product
-from kerneljax.linalg.qp.face import minimise_on_face
+from kerneljax.linalg.qp.face import finish_if_stuck
 from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 from kerneljax.linalg.qp.steps import Block
@@ -140,9 +140,7 @@ def _improve(
     allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
     is_convex = ~(jnp.sum(x * (product + allowance * x)) < 0)
     if w.ndim == 1:
-        left = residual - product
-        is_stuck = is_convex & (block.gap(x, left) > 2 * tol)
-        x = lax.cond(is_stuck, lambda: minimise_on_face(block, x, left, tol), lambda: x)
+        x = finish_if_stuck(block, x, residual - product, tol)
     # What rounding leaves beside a bound would count as a free support vector.
     near = 4 * epsilon() * jnp.abs(x).max()
     new = jnp.where(x <= block.lower + near, lower, jnp.clip(w + x, lower, upper))

@@ -36,8 +36,16 @@ def _inverse_root(block: Block, free: Array) -> tuple[Array, Array]:
     return jnp.where(below & kept, M, index[:, None] == index) * lax.rsqrt(pivots)[:, None], kept
 
 
-def minimise_on_face(block: Block, x: Array, residual: Array, tol: Array) -> Array:
-    """From `x`, minimise over the weights that are free there; one that meets a bound stays at it.
+def finish_if_stuck(block: Block, x: Array, residual: Array, tol: Array) -> Array:
+    """`x`, or if its gap is well over `tol`, the minimum over the weights that are free there."""
+    is_stuck = block.gap(x, residual) > 2 * tol
+    # Under `vmap` both branches run, so the loops must be empty for a member that is not stuck.
+    free = is_stuck & (block.lower < x) & (x < block.upper)
+    return lax.cond(is_stuck, lambda: _minimise(block, x, residual, free, tol), lambda: x)
+
+
+def _minimise(block: Block, x: Array, residual: Array, free: Array, tol: Array) -> Array:
+    """From `x`, minimise over the `free` weights; one that meets a bound stays at it.
 
     This is CG, preconditioned by one factorisation. Each constraint is projected out of that
     factor, in O(q^2): first the sum, and then each weight that meets a bound.
@@ -66,6 +74,6 @@ def minimise_on_face(block: Block, x: Array, residual: Array, tol: Array) -> Arr
         normal, previous = is_stopped * Z[:, first], ~is_stopped * energy
         return x, residual, free & ~meets, Z, normal, direction, previous, goes_on, count + 1
 
-    Z, free = _inverse_root(block, (block.lower < x) & (x < block.upper))
+    Z, free = _inverse_root(block, free)
     state = x, residual, free, Z, Z.sum(axis=1), jnp.zeros_like(x), 0 * tol, True, 0
     return lax.while_loop(lambda s: s[7] & (s[8] < len(x) + 20), step, state)[0]
