@@ -90,9 +90,9 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
     is_hopeless = epsilon() * largest > 4 * _TRUSTED_ERROR
     may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience)
-    if plan.most_free is not None:
-        may_go_on &= is_free(dual, state.w).sum() <= plan.most_free
     gap = jnp.max(top + bottom)
+    if plan.most_free is not None:  # near the end, filling a cache would cost more than it saves
+        may_go_on &= (is_free(dual, state.w).sum() <= plan.most_free) | (gap < 30 * aim)
     return _Verdict(up - middle, middle - down, middle, gap, tol, aim, runs_away, may_go_on)
 
 

@@ -99,7 +99,7 @@ def _with_cache(plan: Plan, dual: Dual, most_bytes: int) -> Plan:
     slots = min(most_bytes, device_bytes() // 4) // (n * dual.targets.dtype.itemsize)
     slots = min(slots, n + n // 4) // width * width
     # The dearer a kernel value, the sooner the memory is worth clearing.
-    return plan._replace(slots=slots, most_free=25 * n // features) if 4 * slots >= n else plan
+    return plan._replace(slots=slots, most_free=35 * n // features) if 4 * slots >= n else plan
 
 
 class ProjectedGradient(DualSolver):
