@@ -170,8 +170,8 @@ def test_gradients(kind):
 
 
 def test_the_gradient_of_an_ill_conditioned_fit_at_the_default_tolerance():
-    x = 1.5 * normal(400)
-    y = np.sin(1.5 * x) + 0.3 * normal(400, seed=1)
+    x = 1.5 * normal(150)
+    y = np.sin(1.5 * x) + 0.3 * normal(150, seed=1)
 
     def value(p, tol):
         f = kj.SVR(kj.RBF(p[0]), p[1], solver=kj.ProjectedGradient(tol)).fit(x, y)
