@@ -132,9 +132,8 @@ def _solve_bordered(dual: Dual, free: Array, rhs: Array, total: Array) -> tuple[
     lifted = jnp.where(live[:m, None] & live[:m], K + scale * (rhs.ndim == 1), scale * jnp.eye(m))
     root, info = jittered_root(lifted, scale)
     # Free duplicates share their weight in any way, so the system needs a ridge.
-    ridge = scale * jnp.maximum(
-        epsilon() * jnp.where(count > m, 10, 0.1), jnp.where(info.ok, info.jitter, 0)
-    )  # pyright: ignore
+    least = epsilon() * jnp.where(count > m, 10, 0.1)
+    ridge = scale * jnp.maximum(least, jnp.where(info.ok, info.jitter, 0))  # pyright: ignore
 
     def product(v: Array) -> Array:
         if m == n:

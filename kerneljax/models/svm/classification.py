@@ -13,6 +13,7 @@ from kerneljax.core.arrays import as_columns, float_dtype, is_traced, take
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Parameter
 from kerneljax.core.inputs import Rows
+from kerneljax.core.mesh import mesh_of
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.platform import device_bytes, tuning
@@ -78,7 +79,8 @@ class SVC(MarginClassifier):
         problem = admit(self.kernel, rows), self.C, self.solver, rows.values, labels, weights, start
         has_many_pairs = _is_gathered(scheme, labels) and scheme.n_outputs * rows.n > 20_000
         # Under `jit` the problem may be concrete, but the result of an operation never is.
-        if has_many_pairs and tuning().is_cpu and not is_traced((problem, jnp.negative(self.C))):
+        is_local = tuning().is_cpu and mesh_of(problem).empty
+        if has_many_pairs and is_local and not is_traced((problem, jnp.negative(self.C))):
             return _fit_in_threads(problem, scheme)
         return _fit(*problem, None, scheme)
 

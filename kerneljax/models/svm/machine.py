@@ -14,6 +14,7 @@ from kerneljax.core.arrays import float_dtype, is_traced, n_rows, weighted_mean
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Constraint, data
 from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights
+from kerneljax.core.mesh import on_any_mesh
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale, Kernel, check_kernel_type
@@ -86,6 +87,7 @@ class SupportVectors(KernelExpansion):
         is_dense = is_traced((self, X)) or len(self.weights) <= tuning().sum_tile
         return evaluate(f, X) if is_dense else _evaluate_sparse(f, X)
 
+    @on_any_mesh
     def rkhs_norm(self) -> Array:
         return super().rkhs_norm() if self.origin is None else _about(self, self.origin).rkhs_norm()
 
