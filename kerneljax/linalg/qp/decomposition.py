@@ -5,35 +5,47 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
 from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
 from kerneljax.core.failure import Info, Status
+from kerneljax.linalg.qp.cache import Cache, add_cached_product
+from kerneljax.linalg.qp.face import finish_if_stuck
 from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 from kerneljax.linalg.qp.steps import Block
 
 # The largest estimated rounding of the outputs, relative to their unit, that is still handed out.
-_TRUSTED_ERROR = 2e-2
+# The true error is about three times the estimate among the points, and more far from them.
+_TRUSTED_ERROR = 5e-3
 # Under a hard margin, weights this large mean a margin under 1/200 of the points' length.
 _RUNAWAY = 1e5
 
 
 class Plan(NamedTuple):
-    """How to solve: the inner method, the limits, and the sizes of a working set and of a tile."""
+    """How to solve: the inner method, the limits, and the sizes of a working set and of a tile.
+
+    A gap of `tol` is success. Beyond it, a bounded effort goes into reaching `aim`.
+    With `slots`, a cache of that many rows takes over once more than `most_free` weights are free.
+    """
 
     inner: Callable[[Block, Array, Array], Array]
     tol: Array
+    aim: Array
     max_steps: Array
     size: int
     tile: tuple[int, int]
     shrinks: bool
+    slots: int = 0
+    most_free: int | None = None
 
 
 class _State(NamedTuple):
     w: Array
     residual: Array
     steps: Array
+    extra_steps: Array
     is_convex: Array
 
 
@@ -45,8 +57,20 @@ class _Verdict(NamedTuple):
     middle: Array
     gap: Array
     tol: Array
+    aim: Array
     runs_away: Array
     may_go_on: Array
+
+    def goes_on(self, target: Any = 0) -> Array:
+        return self.may_go_on & (self.gap > jnp.maximum(self.aim, target))
+
+
+def _effects(dual: Dual, w: Array) -> Array:
+    """The size of each weight's term in the outputs."""
+    # The weight of a point at the origin has no effect, but can run away all the same.
+    return jnp.abs(
+        w * by_row(jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal), w)
+    )
 
 
 def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -> _Verdict:
@@ -54,19 +78,22 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     if active is not None:
         counts = by_row(jnp.arange(len(up)) < active, up)
         up, down = jnp.where(counts, up, -jnp.inf), jnp.where(counts, down, jnp.inf)
-    # The weight of a point at the origin has no effect, but can run away all the same.
-    sizes = jnp.where(dual.is_unbounded & (dual.diagonal == 0), 1, dual.diagonal)
-    effect = jnp.abs(state.w * by_row(sizes, up))
-    top, bottom, largest = jnp.stack([up, -down, effect]).max(-1, keepdims=True)
+    top, bottom, largest = jnp.stack([up, -down, _effects(dual, state.w)]).max(-1, keepdims=True)
     middle = midpoint(top, -bottom)
     # No step can close a gap that is below the last digit of a weight or of a residual.
-    tol = jnp.maximum(plan.tol, 4 * epsilon() * jnp.max(largest + jnp.abs(middle)))
+    digit = epsilon() * jnp.max(largest + jnp.abs(middle))
+    tol = jnp.maximum(plan.tol, 4 * digit)
+    has_time = (4 * state.extra_steps < 100 + 3 * state.steps) & (2 * state.steps < plan.max_steps)
+    aim = jnp.where(has_time & (plan.aim < plan.tol), jnp.maximum(plan.aim, digit), tol)
     largest = largest.max() / dual.unit
     runs_away = dual.is_unbounded & (largest > _RUNAWAY)
     patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
-    may_go_on = state.is_convex & (epsilon() * largest <= _TRUSTED_ERROR) & (state.steps < patience)
+    is_hopeless = epsilon() * largest > 4 * _TRUSTED_ERROR
+    may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience)
     gap = jnp.max(top + bottom)
-    return _Verdict(up - middle, middle - down, middle, gap, tol, runs_away, may_go_on)
+    if plan.most_free is not None:  # near the end, filling a cache would cost more than it saves
+        may_go_on &= (is_free(dual, state.w).sum() <= plan.most_free) | (gap < 30 * aim)
+    return _Verdict(up - middle, middle - down, middle, gap, tol, aim, runs_away, may_go_on)
 
 
 def _best(scores: Array, count: int) -> Array:
@@ -75,10 +102,10 @@ def _best(scores: Array, count: int) -> Array:
 
 
 def _working_set(dual: Dual, w: Array, verdict: _Verdict, previous: Array) -> Array:
-    """Half of the previous set, free weights first, and the worst violators on either side."""
+    """Part of the previous set, free weights first, and the worst violators on either side."""
     size, least = len(previous), jnp.finfo(jnp.float32).min
     free = as_columns(is_free(dual, w)[previous]).any(axis=1)
-    chosen = previous[_best(free * size - jnp.arange(size), size // 2)]
+    chosen = previous[_best(free * size - jnp.arange(size), 3 * size // 8)]
     if w.ndim == 1:
         sides = [verdict.up, verdict.down]
     else:
@@ -107,26 +134,33 @@ def _improve(
     sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
     block = Block(K, sizes, residual, lower - w, upper - w)
     # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
-    tol = jnp.maximum(0.15 * verdict.gap, verdict.tol / 2)
+    tol = jnp.maximum(0.06 * verdict.gap, verdict.aim / 2)
     x = plan.inner(block, tol, jnp.minimum(100 + 4 * state.steps, 1000))
+    product = dot(K, x)
+    allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
+    is_convex = ~(jnp.sum(x * (product + allowance * x)) < 0)
+    if w.ndim == 1:
+        x = finish_if_stuck(block, x, residual - product, tol)
     # What rounding leaves beside a bound would count as a free support vector.
     near = 4 * epsilon() * jnp.abs(x).max()
     new = jnp.where(x <= block.lower + near, lower, jnp.clip(w + x, lower, upper))
-    new = jnp.where(x >= block.upper - near, upper, new)
-    allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
-    return new, ~(jnp.sum(x * (dot(K, x) + allowance * x)) < 0)
+    return jnp.where(x >= block.upper - near, upper, new), is_convex
 
 
-def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target: Any) -> _State:
+def _descend(
+    dual: Dual,
+    plan: Plan,
+    state: _State,
+    active: Array | None = None,
+    target: Any = 0,
+    cache: Cache | None = None,
+) -> tuple[_State, _Verdict]:
     """Rounds on the first `active` rows, until their gap is `target` or the tolerance."""
     n = len(state.w)
     whole = dual.tile(dual.points, dual.points, same=True) if n <= plan.size else None
 
-    def goes_on(carry: tuple[_State, _Verdict, Array]) -> Array:
-        return carry[1].may_go_on & (carry[1].gap > jnp.maximum(carry[1].tol, target))
-
-    def one_round(carry: tuple[_State, _Verdict, Array]) -> tuple[_State, _Verdict, Array]:
-        state, verdict, chosen = carry
+    def one_round(carry: tuple) -> tuple:
+        state, verdict, chosen, cache = carry
         if whole is not None:
             w, is_convex = _improve(dual, plan, state, verdict, whole, slice(None), None)
             residual = state.residual - dot(whole, w - state.w)
@@ -138,18 +172,23 @@ def _descend(dual: Dual, plan: Plan, state: _State, active: Array | None, target
             moves = None if active is None else chosen < active
             new, is_convex = _improve(dual, plan, state, verdict, K, chosen, moves)
             span, change = (0, n if active is None else active), state.w[chosen] - new
-            residual = add_product(
-                dual.tile, state.residual, dual.points, span, points, change, plan.tile
-            )
+            if cache is None:
+                terms = dual.points, span, points, change, plan.tile
+                residual = add_product(dual.tile, state.residual, *terms)
+            else:
+                terms = state.residual, chosen, change, plan.tile
+                residual, cache = add_cached_product(dual, cache, *terms)
             w = state.w.at[chosen].set(new, unique_indices=True)
-        state = _State(w, residual, state.steps + 1, is_convex)
-        return state, _judge(dual, plan, state, active), chosen
+        extra_steps = state.extra_steps + (verdict.gap <= verdict.tol)
+        state = _State(w, residual, state.steps + 1, extra_steps, is_convex)
+        return state, _judge(dual, plan, state, active), chosen, cache
 
     first = jnp.arange(min(plan.size, n), dtype=jnp.int32)
-    return lax.while_loop(goes_on, one_round, (state, _judge(dual, plan, state, active), first))[0]
+    carry = state, _judge(dual, plan, state, active), first, cache
+    return lax.while_loop(lambda carry: carry[1].goes_on(target), one_round, carry)[:2]
 
 
-def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
+def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> tuple[_State, _Verdict]:
     """Descents on the rows that are in play. The others catch up with one product after each."""
     n = len(state.w)
 
@@ -163,17 +202,35 @@ def _descend_shrinking(dual: Dual, plan: Plan, state: _State) -> _State:
         by_rows = ("points", "diagonal", "lower", "upper")
         ordered = dual._replace(**{name: take(getattr(dual, name), order) for name in by_rows})
         before = state._replace(w=state.w[order], residual=state.residual[order])
-        after = _descend(ordered, plan, before, active, 0.4 * verdict.gap)
+        after, _ = _descend(ordered, plan, before, active, 0.4 * verdict.gap)
         points, change = ordered.points, before.w - after.w
         residual = add_product(dual.tile, after.residual, points, (active, n), points, change)
         w, residual = (jnp.zeros_like(v).at[order].set(v) for v in (after.w, residual))
         state = after._replace(w=w, residual=residual)
         return state, _judge(dual, plan, state)
 
-    def goes_on(carry: tuple[_State, _Verdict]) -> Array:
-        return carry[1].may_go_on & (carry[1].gap > carry[1].tol)
+    return lax.while_loop(lambda c: c[1].goes_on(), epoch, (state, _judge(dual, plan, state)))
 
-    return lax.while_loop(goes_on, epoch, (state, _judge(dual, plan, state)))[0]
+
+def _descend_caching(dual: Dual, plan: Plan, state: _State) -> tuple[_State, _Verdict]:
+    """Shrinking for as long as few weights are free, and only then, if at all, a cache.
+
+    Free weights are visited again and again, and cannot be shrunk.
+    """
+
+    # Under `vmap` the members take turns, or else each would have a cache, copied at every step.
+    @sequential_vmap
+    def finish(dual: Dual, limits: tuple, state: _State) -> tuple[_State, _Verdict]:
+        own = plan._replace(tol=limits[0], aim=limits[1], max_steps=limits[2], most_free=None)
+        verdict = _judge(dual, own, state)
+        return lax.cond(
+            verdict.goes_on(),
+            lambda: _descend(dual, own, state, cache=Cache.empty(plan.slots, state.w)),
+            lambda: (state, verdict),
+        )
+
+    state, _ = _descend_shrinking(dual, plan, state)
+    return finish(dual, (plan.tol, plan.aim, plan.max_steps), state)
 
 
 def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array, Info]:
@@ -182,16 +239,15 @@ def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array
     if start is not None:
         residual = add_product(dual.tile, residual, dual.points, (0, n), dual.points, -start)
     w = jnp.zeros_like(residual) if start is None else start
-    state = _State(w, residual, jnp.zeros((), int), jnp.asarray(True))
+    state = _State(w, residual, jnp.zeros((), int), jnp.zeros((), int), jnp.asarray(True))
     if plan.shrinks and n > plan.size:
-        state = _descend_shrinking(dual, plan, state)
+        state, verdict = (_descend_caching if plan.slots else _descend_shrinking)(dual, plan, state)
     else:
-        state = _descend(dual, plan, state, None, 0)
+        state, verdict = _descend(dual, plan, state)
 
-    verdict = _judge(dual, plan, state)
     converged = verdict.gap <= verdict.tol
     # Each term of K w is rounded on its own, so their errors add in squares.
-    error = epsilon() * jnp.linalg.norm(state.w * by_row(dual.diagonal / dual.unit, w))
+    error = epsilon() * jnp.linalg.norm(_effects(dual, state.w) / dual.unit)
     is_trusted = error <= _TRUSTED_ERROR
     is_finite = jnp.isfinite(state.residual + by_row(dual.diagonal, w) + state.w)
     info = (

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax, tree
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row, dot, take
+from kerneljax.core.arrays import as_columns, by_row, take
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import Tile, even_size
+from kerneljax.linalg.tiles import Tile, even_size, matvec
 
 
 def to_front(chosen: Array) -> tuple[Array, Array]:
@@ -20,9 +20,16 @@ def to_front(chosen: Array) -> tuple[Array, Array]:
     return jnp.zeros_like(index).at[place].set(index, unique_indices=True), before[-1]
 
 
-def _blocks(count: Array | int, size: int) -> Array | int:
+def blocks(count: Array | int, size: int) -> Array | int:
     """How many blocks of `size` cover `count` rows."""
     return (count + size - 1) // size
+
+
+def block_of(order: Array, count: Array, j: Array, size: int, v: Array) -> tuple[Array, Array]:
+    """Block `j` of the first `count` of `order`, and `v` there. The last row pads it, with zero."""
+    place = j * size + jnp.arange(size)
+    index = order[jnp.minimum(place, count - 1)]
+    return index, jnp.where(by_row(place < count, v), v[index], 0)
 
 
 def add_product(
@@ -38,7 +45,8 @@ def add_product(
 
     `shape` is that of a tile.
     """
-    shape = shape or (tuning().tile, tuning().sum_tile)
+    side = tuning().tile
+    shape = shape or ((side, tuning().sum_tile) if tuning().is_cpu else (32 * side, side))
     height, width = even_size(len(total), shape[0]), min(shape[1], len(v))
     height = min(height, len(total))
 
@@ -51,22 +59,20 @@ def add_product(
                 lambda leaf: lax.dynamic_slice_in_dim(leaf, start, height), (rows, total)
             )
             index = by_row(start + jnp.arange(height), old)
-            new = old + dot(tile(some_rows, some_columns), v)
+            new = old + matvec(tile, some_rows, some_columns, v)
             new = jnp.where((first <= index) & (index < span[1]), new, old)
             return lax.dynamic_update_slice_in_dim(total, new, start, 0)
 
         if height == len(total) and all(isinstance(end, int) for end in span):
-            return total + dot(tile(rows, some_columns), v)
-        return lax.fori_loop(0, _blocks(span[1] - span[0], height), add_tile, total)
+            return total + matvec(tile, rows, some_columns, v)
+        return lax.fori_loop(0, blocks(span[1] - span[0], height), add_tile, total)
 
     if width == len(v):
         return add_columns(total, columns, v)
     order, count = to_front(jnp.any(as_columns(v) != 0, axis=1))
 
     def add_block(j: Array, total: Array) -> Array:
-        place = j * width + jnp.arange(width)
-        index = order[jnp.minimum(place, count - 1)]
-        some = jnp.where(by_row(place < count, v), v[index], 0)
+        index, some = block_of(order, count, j, width, v)
         return add_columns(total, take(columns, index), some)
 
-    return lax.fori_loop(0, _blocks(count, width), add_block, total)
+    return lax.fori_loop(0, blocks(count, width), add_block, total)
