@@ -1,6 +1,6 @@
 """The form that nearly every fitted kernel model takes."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,16 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, is_traced, safe_sqrt, take
-from kerneljax.core.failure import Info
+from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_same_features
+from kerneljax.core.mesh import is_finite, on_any_mesh
 from kerneljax.core.module import Module, as_parameter
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.linalg import tiles
+
+T = TypeVar("T")
 
 
 class KernelExpansion(Module):
@@ -52,7 +55,7 @@ class KernelExpansion(Module):
 
     def __call__(self, X: Any) -> Array:
         """The real-valued outputs: `(m,)` or `(m, t)`."""
-        return evaluate(self, self.accept(X).values)
+        return unless_overflowed(evaluate(self, self.accept(X).values), self.weights)
 
     def predict(self, X: Any) -> Array:
         """The predicted targets."""
@@ -65,10 +68,12 @@ class KernelExpansion(Module):
         admit(self.kernel, rows)
         return rows
 
+    @on_any_mesh
     def rkhs_norm(self) -> Array:
         """$\\sqrt{w^T K w}$, for each output. The bias does not count."""
         return _rkhs_norm(self)
 
+    @on_any_mesh
     def compact(self) -> Self:
         """The same function without the centres of zero weight. Not under a transform."""
         if is_traced(self.weights):
@@ -76,6 +81,15 @@ class KernelExpansion(Module):
         kept = np.flatnonzero(np.any(as_columns(np.asarray(self.weights)) != 0, axis=1))  # pyright: ignore
         kept = kept if kept.size else np.zeros(1, int)
         return self.replace(X=take(self.X, kept), weights=self.weights[kept])
+
+
+def unless_overflowed(results: T, weights: Array) -> T:
+    """Raise if concrete `results` are not finite, unless a failed fit left NaN in `weights`."""
+    if is_traced((results, weights)) or all(is_finite(x).all() for x in jax.tree.leaves(results)):
+        return results
+    if is_finite(weights).all():
+        Info.of().require(False, Status.NOT_FINITE).deliver(None)
+    return results
 
 
 @jax.jit

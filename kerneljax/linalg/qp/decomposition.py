@@ -11,7 +11,7 @@ from jaxtyping import Array
 from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.linalg.qp.cache import Cache, add_cached_product
-from kerneljax.linalg.qp.face import minimise_on_face
+from kerneljax.linalg.qp.face import finish_if_stuck
 from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 from kerneljax.linalg.qp.steps import Block
@@ -90,9 +90,9 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
     is_hopeless = epsilon() * largest > 4 * _TRUSTED_ERROR
     may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience)
-    if plan.most_free is not None:
-        may_go_on &= is_free(dual, state.w).sum() <= plan.most_free
     gap = jnp.max(top + bottom)
+    if plan.most_free is not None:  # near the end, filling a cache would cost more than it saves
+        may_go_on &= (is_free(dual, state.w).sum() <= plan.most_free) | (gap < 30 * aim)
     return _Verdict(up - middle, middle - down, middle, gap, tol, aim, runs_away, may_go_on)
 
 
@@ -102,10 +102,10 @@ def _best(scores: Array, count: int) -> Array:
 
 
 def _working_set(dual: Dual, w: Array, verdict: _Verdict, previous: Array) -> Array:
-    """Half of the previous set, free weights first, and the worst violators on either side."""
+    """Part of the previous set, free weights first, and the worst violators on either side."""
     size, least = len(previous), jnp.finfo(jnp.float32).min
     free = as_columns(is_free(dual, w)[previous]).any(axis=1)
-    chosen = previous[_best(free * size - jnp.arange(size), size // 2)]
+    chosen = previous[_best(free * size - jnp.arange(size), 3 * size // 8)]
     if w.ndim == 1:
         sides = [verdict.up, verdict.down]
     else:
@@ -134,15 +134,13 @@ def _improve(
     sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
     block = Block(K, sizes, residual, lower - w, upper - w)
     # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
-    tol = jnp.maximum(0.15 * verdict.gap, verdict.aim / 2)
+    tol = jnp.maximum(0.06 * verdict.gap, verdict.aim / 2)
     x = plan.inner(block, tol, jnp.minimum(100 + 4 * state.steps, 1000))
     product = dot(K, x)
     allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
     is_convex = ~(jnp.sum(x * (product + allowance * x)) < 0)
     if w.ndim == 1:
-        left = residual - product
-        is_stuck = is_convex & (block.gap(x, left) > 2 * tol)
-        x = lax.cond(is_stuck, lambda: minimise_on_face(block, x, left, tol), lambda: x)
+        x = finish_if_stuck(block, x, residual - product, tol)
     # What rounding leaves beside a bound would count as a free support vector.
     near = 4 * epsilon() * jnp.abs(x).max()
     new = jnp.where(x <= block.lower + near, lower, jnp.clip(w + x, lower, upper))

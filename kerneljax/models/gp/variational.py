@@ -1,7 +1,7 @@
 """The stochastic variational GP of Hensman et al., for any likelihood and for minibatches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,25 +15,25 @@ from kerneljax.core.arrays import (
     float_dtype,
     is_single,
     is_traced,
-    nan_unless,
     safe_divide,
     take,
 )
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
-from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights, check_count
+from kerneljax.core.inputs import Rows, as_rows, as_weights, check_count
 from kerneljax.features.landmarks import landmark_root
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.iterative import check_tolerance
-from kerneljax.linalg.roots import Root
+from kerneljax.linalg.roots import Root, triangular_dot
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.inducing import InducingModel, in_data_units
 from kerneljax.models.gp.mean import captured, mean_at
 from kerneljax.models.gp.natural import MEAN, ROOT, Belief, natural_gradients, optimum
 from kerneljax.models.gp.posteriors import InducingPosterior, marginal_variances
-from kerneljax.models.likelihoods import Gaussian, Likelihood, Softmax
+from kerneljax.models.labels import decode
+from kerneljax.models.likelihoods import Categorical, Gaussian, Likelihood, Softmax
 from kerneljax.optimize.tune import SearchSpace
 
 
@@ -43,9 +43,9 @@ class VariationalPosterior(InducingPosterior):
     With `Softmax`, means and variances are `(m, n_classes)` and covariances `(n_classes, m, m)`.
 
     >>> gp = kj.VariationalGP(4.0 * kj.RBF(2.0), inducing=4, likelihood=kj.Bernoulli())
-    >>> post = gp.condition([-3, -2, 2, 3], [0, 0, 1, 1])
-    >>> print(f"{post.predict_proba([3])[0, 1]:.1f}")
-    0.9
+    >>> post = gp.condition([-3, -2, 2, 3], ["low", "low", "up", "up"])
+    >>> print(f"{post.predict_proba([3])[0, 1]:.1f}", post.predict_class([-3, 3]))
+    0.9 ['low' 'up']
     """
 
     likelihood: Likelihood  # pyright: ignore
@@ -59,9 +59,25 @@ class VariationalPosterior(InducingPosterior):
         """The probability of each class, `(m, n_classes)`."""
         return _apply(self.likelihood, "probabilities", *self.mean_and_variance(X))
 
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """The labels, in the order of the columns of `predict_proba`."""
+        if not isinstance(likelihood := self.likelihood, Categorical):
+            raise AttributeError(f"A {type(likelihood).__name__} likelihood has no classes.")
+        return likelihood.classes or tuple(range(likelihood.n_classes))
+
+    def predict_index(self, X: Any) -> Array:
+        """The position in `classes` of the likeliest, or -1 after a failed fit. Traceable."""
+        p = self.predict_proba(X)
+        return jnp.where(jnp.isnan(p).any(axis=1), -1, p.argmax(axis=1))
+
+    def predict_class(self, X: Any) -> np.ndarray:
+        """The likeliest label."""
+        return decode(self.predict_index(X), self.classes)
+
     def log_predictive_density(self, X: Any, y: Any) -> Array:
         """$\\log p(y_i \\mid \\text{data})$ for each new row, `(m,)`."""
-        y = _as_targets(self.likelihood, y, as_rows(X))
+        y = self.likelihood.as_targets(y, as_rows(X))
         return _apply(self.likelihood, "log_predictive_density", y, *self.mean_and_variance(X))
 
 
@@ -194,11 +210,15 @@ class VariationalGP(InducingModel):
         """How `tune` searches."""
         rows = as_rows(X, mask=mask)
         self._check_placed()
-        return _VariationalSpace(rows, _as_targets(self.likelihood, y, rows))
+        return _VariationalSpace(rows, self.likelihood.as_targets(y, rows))
 
     @property
     def _q(self) -> Belief:
         return Belief(self.variational_mean, jnp.tril(self.variational_root))
+
+    def _initialized(self, rows: Rows, y: Any, key: Array | None) -> Self:
+        gp = self._placed(rows, key)
+        return gp if y is None else gp.replace(likelihood=gp.likelihood.labelled_by(y, rows))
 
     def _check_placed(self) -> None:
         if self.inducing is None:
@@ -209,13 +229,16 @@ class VariationalGP(InducingModel):
 
     def _checked(self, rows: Rows, y: Any) -> tuple["VariationalGP", PyTree, Array, Array | None]:
         self._check_placed()
-        return self._admitted(rows), rows.values, _as_targets(self.likelihood, y, rows), rows.mask
+        gp, y = self._admitted(rows), self.likelihood.as_targets(y, rows)
+        if getattr(gp.likelihood, "classes", None):  # so that all labels share compiled code
+            gp = gp.replace(likelihood=gp.likelihood.replace(classes=None))
+        return gp, rows.values, y, rows.mask
 
     def _solved(
         self, rows: Rows, y: Any, key: Any, tol: float | None, max_steps: int
     ) -> tuple["VariationalGP", Info]:
         check_tolerance(tol, "tol")
-        tol, gp = tol or (1e-2 if is_single() else 1e-5), self._placed(rows, key)
+        tol, gp = tol or (1e-2 if is_single() else 1e-5), self._initialized(rows, y, key)
         q, info = _best_q(*gp._checked(rows, y), tol, check_count(max_steps, "max_steps"))
         info.deliver(q)
         return gp.replace(variational_mean=q.mean, variational_root=q.root), info
@@ -228,39 +251,25 @@ class VariationalGP(InducingModel):
         return post.info.deliver(post)
 
 
-def _as_targets(likelihood: Likelihood, y: Any, rows: Rows) -> Array:
-    y = as_values(y, "y", rows, max_ndim=1)
-    with jax.ensure_compile_time_eval():
-        is_possible, expected = likelihood.support(y)
-        is_possible = is_possible if rows.mask is None else is_possible | ~rows.mask
-    if is_traced(is_possible):
-        return nan_unless(is_possible, y)
-    if not np.all(possible := np.asarray(is_possible)):
-        row = int(np.argmin(possible))
-        raise ValueError(
-            f"For a {type(likelihood).__name__} likelihood y must hold {expected}, but row {row} "
-            f"is {np.asarray(y)[row]:g}."
-        )
-    return y
-
-
 def _prior(gp: VariationalGP) -> Root:
     return landmark_root(gp.kernel, gp.kernel.points(gp.inducing))
 
 
 def _objective(
-    gp: VariationalGP, W: Array, rows: tuple, n_total: Any = None
+    gp: VariationalGP, prior: Root, rows: tuple, n_total: Any = None
 ) -> Callable[[Belief], Array]:
     """The negative ELBO as a function of `q`."""
     kernel, Z, shape = gp.kernel, gp.kernel.points(gp.inducing), gp.likelihood.latent_shape
+    whiten = prior.whitening()
 
     def loss(q: Belief) -> Array:
         def add(block: tuple, counts: Array) -> tuple[Array, Array]:
             X, y, mask = block
             points, counts = kernel.points(X), counts if mask is None else counts * mask
-            A = dot(W, kernel.strict_tile(Z, points))
+            A = whiten(kernel.strict_tile(Z, points))
             mean = mean_at(gp.mean, X, shape) + dot(q.mean, A).T.reshape(len(y), *shape)
-            variance = marginal_variances(kernel.diagonal(points), A, q.root).reshape(mean.shape)
+            spread = jax.vmap(lambda R: triangular_dot(R.T, A, lower=False))(q.root)
+            variance = marginal_variances(kernel.diagonal(points), A, spread).reshape(mean.shape)
             terms = gp.likelihood.expected_log_density(y, mean, variance)
             # Some likelihoods only compare y, which would hide the NaN of an impossible one.
             return jnp.sum(counts * (terms + 0 * y)), jnp.sum(counts)
@@ -276,7 +285,7 @@ def _elbo(
     gp: VariationalGP, X: PyTree, y: Array, mask: Array | None, n_total: Any
 ) -> tuple[Array, Info]:
     prior = _prior(gp)
-    value = -_objective(gp, prior.inverse, (X, y, mask), n_total)(gp._q)
+    value = -_objective(gp, prior, (X, y, mask), n_total)(gp._q)
     info = prior.info.require(jnp.isfinite(value), Status.NOT_FINITE)
     return info.guard(value), info
 
@@ -301,7 +310,7 @@ def _best_q(
         return means - means.mean(axis=0) if isinstance(gp.likelihood, Softmax) else means
 
     prior = _prior(gp)
-    arguments = gp, prior.inverse, (X, y, mask)
+    arguments = gp, prior, (X, y, mask)
     losses = _objective(*arguments), _objective(*jax.lax.stop_gradient(arguments))
     q, info = optimum(*losses, gp._q, tidy, tol, max_steps)
     report = info.replace(code=prior.info.code, jitter=prior.info.jitter)
