@@ -2,7 +2,7 @@
 
 import abc
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -242,15 +242,21 @@ def check_kernel_type(kernel: Any, name: str = "kernel") -> None:
         )
 
 
-def check_no_kink(kernel: Kernel, user: str, instead: str) -> None:
-    if kernel.has_kink:
-        raise ValueError(
-            f"A {user} kernel needs a differentiable base, but {kernel!r} has a kink at zero "
-            f"distance. Use {instead}."
-        )
+def all_parts(kernel: Kernel) -> Iterator[Kernel]:
+    """The kernel, and every kernel inside it."""
+    yield kernel
     is_part = lambda node: node is not kernel and isinstance(node, Kernel)  # noqa: E731
     for part in filter(is_part, jax.tree.leaves(kernel, is_leaf=is_part)):
-        check_no_kink(part, user, instead)
+        yield from all_parts(part)
+
+
+def check_no_kink(kernel: Kernel, user: str, instead: str) -> None:
+    for part in all_parts(kernel):
+        if part.has_kink:
+            raise ValueError(
+                f"A {user} kernel needs a differentiable base, but {part!r} has a kink at zero "
+                f"distance. Use {instead}."
+            )
 
 
 def _algebra() -> Any:

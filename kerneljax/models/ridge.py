@@ -34,6 +34,7 @@ from kerneljax.models.regression import (
     RegressionSpace,
     admit_kernel,
     check_solver,
+    check_takes_intercept,
     explicit_features,
     invert,
     with_kernel,
@@ -67,6 +68,8 @@ class KernelRidge(Module):
     def validate(self) -> None:
         check_kernel_type(self.kernel)
         check_solver(self.solver)
+        if self.fit_intercept:
+            check_takes_intercept(self.kernel)
 
     @property
     def is_random(self) -> bool:

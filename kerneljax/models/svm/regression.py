@@ -15,6 +15,7 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
 from kerneljax.models.expansion import KernelExpansion
+from kerneljax.models.regression import check_takes_intercept
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.origin import centre_of, measured_from
 from kerneljax.optimize.cross_validation import cross_validate
@@ -39,6 +40,7 @@ class SVR(Module):
 
     def validate(self) -> None:
         machine.check_parts(self.kernel, self.solver)
+        check_takes_intercept(self.kernel)
 
     def fit(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, start: Any = None
