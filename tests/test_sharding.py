@@ -241,17 +241,3 @@ def test_bad_rows_are_refused():
         kj.mmd2(kj.RBF(), rows, [0, 1], mask_x=mask)
     with pytest.raises(ValueError, match="X has NaN or infinity in 2 rows, first in row 6"):
         kj.mmd2(kj.RBF(), kj.shard_rows(mesh, range(6))[0], [0, 1])  # the mask is forgotten
-
-
-@pytest.mark.float32
-@pytest.mark.skipif(
-    jax.__version_info__[:2] not in platform.MOSAIC_VERSIONS, reason="this JAX uses XLA's tiles"
-)
-def test_each_device_runs_the_fused_sweep():
-    sharding = NamedSharding(mesh_of(AxisType.Auto), P("rows"))
-    A = jax.ShapeDtypeStruct((2**16, 2), "float32", sharding=sharding)
-    mmd2 = lambda k, A, B: kj.mmd2(k, A, B)
-    lowered = lambda f: jax.jit(f).trace(kj.RBF(), A, A).lower(lowering_platforms=("cuda",))
-    with platform.tuned(platform.tuning("hopper")):
-        assert "mosaic_gpu" in lowered(mmd2).as_text()
-        assert "mosaic_gpu" not in lowered(in_map(mmd2)).as_text()

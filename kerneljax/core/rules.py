@@ -1,4 +1,4 @@
-"""Hand-written derivatives that survive forward mode and second derivatives."""
+"""Keeping hand-written derivatives alive for second derivatives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,25 +33,3 @@ def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
     start = as_varying(start, varying_axes(args))
     solve = lambda _, pair: shifted(1, value, pair)  # noqa: E731
     return jax.lax.custom_linear_solve(equations, start, solve, symmetric=True)[0]
-
-
-def with_transpose(
-    push: Callable[[Any], Any], pull: Callable[[Any], Any], x: Any, like: Any
-) -> Any:
-    """`push(x)`, for a linear `push` with results like `like`, whose transpose is to be `pull`.
-
-    Unlike `custom_vjp`, this allows forward mode. It poses the result as the `y` of
-    `u = x, y - push(u) = 0`, since a linear solve can be told its transpose.
-    """
-
-    def shifted(sign: int, pair: tuple[Any, Any]) -> tuple[Any, Any]:
-        return pair[0], jax.tree.map(lambda y, f: y + sign * f, pair[1], push(pair[0]))
-
-    # JAX transposes a solve only if every leaf is linear in `x`; this empty sum is.
-    nothing = jax.tree.leaves(x)[0].ravel()[:0].sum()
-    return jax.lax.custom_linear_solve(
-        lambda pair: shifted(-1, pair),
-        (x, jax.tree.map(lambda leaf: jnp.broadcast_to(nothing, leaf.shape), like)),
-        solve=lambda _, pair: shifted(1, pair),
-        transpose_solve=lambda _, pair: (jax.tree.map(jnp.add, pair[0], pull(pair[1])), pair[1]),
-    )[1]

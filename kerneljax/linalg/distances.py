@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from kerneljax.core.arrays import inner, is_single
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.special import not_below_zero, power_of_two
+from kerneljax.linalg.special import not_below_zero
 from kerneljax.linalg.tiles import sum_rows
 
 # Beyond this, copying the inputs to append columns costs more than it saves.
@@ -28,11 +27,11 @@ def difference(x: Array, y: Array) -> Array:
 
 
 def sum_over_features(
-    term: Callable[[Array], Array], a: Array, b: Array, scale: Any, *, rough: bool = True
+    term: Callable[[Array], Array], a: Array, b: Array, scale: Array, *, rough: bool = True
 ) -> Array:
     """`sum_k term((a[i, k] - b[j, k]) * scale[k])`, for a `term` that is zero at zero."""
     subtract = difference if rough else jnp.subtract
-    scale = scale if scale.ndim else jnp.broadcast_to(scale, a.shape[1:])
+    scale = jnp.broadcast_to(scale, a.shape[1:])
 
     def some_features(features: tuple[Array, Array], scale: Array) -> Array:
         at, bt = features
@@ -58,16 +57,8 @@ def squared_distances(
     in relative terms too; `same` says that `a` is `b`, so that the diagonal is known to be zero.
     """
 
-    def by_differences() -> Array:
-        if tuning().is_cpu or scale.ndim or not is_single():
-            return sum_over_features(jnp.square, a, b, scale, rough=rough)
-        # Scaling the points exactly leaves one multiplication for a pair, not one for a feature.
-        unit, ones = power_of_two(scale), np.ones(a.shape[1], a.dtype)
-        r2 = sum_over_features(jnp.square, a * unit, b * unit, ones, rough=rough)
-        return (scale / unit) ** 2 * r2
-
     if a.shape[1] <= (tuning().rough_features if rough else tuning().direct_features):
-        return by_differences()
+        return sum_over_features(jnp.square, a, b, scale, rough=rough)
     known_zero = jnp.eye(len(a), len(b), dtype=bool) & same
 
     def by_product(u: Array, v: Array, factor: Any, otherwise: Callable[[], Array]) -> Array:
@@ -94,11 +85,12 @@ def squared_distances(
 
     def centred() -> Array:
         centre = jax.lax.stop_gradient(b.mean(axis=0))
+        by_differences = lambda: sum_over_features(jnp.square, a, b, scale, rough=rough)  # noqa: E731
         return by_product((a - centre) * scale, (b - centre) * scale, 1.0, by_differences)
 
-    # On a CPU wide points are costly to copy, and are often short enough as they stand.
+    # Wide points are costly to copy, and are often short enough as they stand.
     is_wide = a.shape[1] > _AUGMENTED_FEATURES and scale.ndim == 0 and not rough
-    r2 = by_product(a, b, scale**2, centred) if is_wide and tuning().is_cpu else centred()
+    r2 = by_product(a, b, scale**2, centred) if is_wide else centred()
     return jnp.where(known_zero, 0, r2) if rough else not_below_zero(r2)
 
 

@@ -41,16 +41,11 @@ def position(i: Any, j: Any) -> Any:
     return (i * (i + 1) >> 1) + j
 
 
-def at(array: Any, index: Any) -> Array:
-    """One tile of an array, or of a list."""
-    if isinstance(array, list):
-        return array[index]
+def at(array: Array, index: Any) -> Array:
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def put(array: Any, index: Any, value: Array) -> Any:
-    if isinstance(array, list):
-        return [*array[:index], value, *array[index + 1 :]]
+def put(array: Array, index: Any, value: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,11 +20,9 @@ class Tuning:
         factor_tiles: pairs of the largest n and the largest side of its Cholesky tiles.
         whole: the largest matrix that goes to LAPACK or cuSOLVER in one call.
         panel: the width of the panels by which a diagonal tile is factorised.
-        unrolled: with up to so many tiles a side, the loops over them are written out.
         direct_features: up to this many features, distances come from differences.
         rough_features: the same for kernels with a kink at zero distance.
         features_a_pass: how many features' differences are summed in one pass over a tile.
-        fused_pairs: a float32 sweep over at least so many pairs is one Mosaic GPU kernel.
         is_cpu: whether to work around the code that XLA generates for CPUs.
     """
 
@@ -34,11 +31,9 @@ class Tuning:
     factor_tiles: tuple[tuple[float, int], ...]
     whole: int
     panel: int
-    unrolled: int
     direct_features: int
     rough_features: int
     features_a_pass: int
-    fused_pairs: float
     is_cpu: bool
 
 
@@ -50,11 +45,9 @@ _CPU = Tuning(
     factor_tiles=((384, 64), (700, 128), (2048, 288), (6000, 384), (float("inf"), 512)),
     whole=96,
     panel=16,
-    unrolled=0,
     direct_features=4,
     rough_features=12,
     features_a_pass=12,
-    fused_pairs=math.inf,
     is_cpu=True,
 )
 # On an accelerator a tile must be large enough to hide the launch of its kernels.
@@ -64,32 +57,20 @@ _ACCELERATOR = Tuning(
     factor_tiles=((float("inf"), 2048),),
     whole=2048,
     panel=2048,
-    unrolled=8,
     direct_features=16,
     rough_features=16,
     features_a_pass=16,
-    fused_pairs=math.inf,
     is_cpu=False,
 )
-# Below this size, the fused kernel would not repay the time that it takes to compile.
-_HOPPER = dataclasses.replace(_ACCELERATOR, fused_pairs=2**26)
-# Pallas' interface changes often, so other versions of JAX use XLA's tiles.
-MOSAIC_VERSIONS = ((0, 11), (0, 12))
 
 _override: contextvars.ContextVar[Tuning | None] = contextvars.ContextVar("tuning", default=None)
 
 
-def tuning(kind: str | None = None) -> Tuning:
-    """The choices for `"cpu"`, `"gpu"`, `"tpu"` or `"hopper"`; by default, for JAX's device."""
-    if kind is None and (chosen := _override.get()):
+def tuning(backend: str | None = None) -> Tuning:
+    """The choices for `backend`, by default the one that JAX computes on."""
+    if backend is None and (chosen := _override.get()):
         return chosen
-    return {"cpu": _CPU, "hopper": _HOPPER}.get(kind or _kind(), _ACCELERATOR)
-
-
-def _kind() -> str:
-    backend = jax.default_backend()
-    is_hopper = backend == "gpu" and jax.local_devices()[0].compute_capability == "9.0"
-    return "hopper" if is_hopper and jax.__version_info__[:2] in MOSAIC_VERSIONS else backend
+    return _CPU if (backend or jax.default_backend()) == "cpu" else _ACCELERATOR
 
 
 @contextlib.contextmanager

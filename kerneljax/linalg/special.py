@@ -38,9 +38,3 @@ def not_below_zero(x: Array) -> Array:
 
 
 not_below_zero.defjvps(lambda tangent, _value, _x: tangent)
-
-
-def power_of_two(x: Array) -> Array:
-    """The largest power of two that is at most a positive float32. Scaling by it is exact."""
-    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.int32)
-    return jax.lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)

@@ -12,7 +12,6 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_float, n_rows, take
 from kerneljax.core.mesh import as_varying, varying_axes
-from kerneljax.linalg.fused.dispatch import fused
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.sharding import Side
 from kerneljax.linalg.tiles import even_size, join, recomputed, split
@@ -87,9 +86,8 @@ def only(chosen: PyTree, tree: PyTree) -> PyTree:
 
 
 def _sweep(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]:
-    shape = n_rows(arguments[1][0]), n_rows(arguments[1][-1])
-    whole, tiled = (functools.partial(way, term, arguments, moves) for way in (_whole, _tiled))
-    return whole() if max(shape) <= tuning().sum_tile else fused(whole, tiled, shape)
+    is_one_tile = max(map(n_rows, arguments[1])) <= tuning().sum_tile
+    return (_whole if is_one_tile else _tiled)(term, arguments, moves)
 
 
 def _visit(term: Term, local: PyTree, moves: PyTree, same: Any, count: Any) -> PyTree:

@@ -16,7 +16,6 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, n_rows, padded, take
-from kerneljax.linalg.fused.dispatch import fused
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.sharding import devices_of
 
@@ -90,14 +89,6 @@ def matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     """The matrix times `v`, which is `(m,)` or `(m, t)`."""
     if devices := devices_of((rows, columns, v)):
         return devices.matvec(functools.partial(matvec, tile), rows, (columns, v))
-    return fused(
-        lambda: dot(tile(rows, columns), v),
-        lambda: _tiled_matvec(tile, rows, columns, v),
-        (n_rows(rows), n_rows(columns)),
-    )
-
-
-def _tiled_matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     side = tuning().tile
     # A thin matrix gets long tiles, of the same area.
     height = max(side, side * side // max(n_rows(columns), 64))

@@ -5,7 +5,6 @@ factorisation, and in loops, so that the compile time does not grow with n. The 
 derivatives; `cholesky.py` supplies those.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -98,25 +97,17 @@ class Triangle(Module):
 
 
 def _loop(start: Any, stop: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
-    """`fori_loop`, written out if it is short. One tile then compiles quickly."""
-    if (
-        isinstance(start, int)
-        and isinstance(stop, int)
-        and stop <= max(start + 1, tuning().unrolled)
-    ):
-        return functools.reduce(lambda state, i: body(i, state), range(start, stop), state)
+    """`fori_loop`, without the loop if there is at most one trip: one tile compiles quickly."""
+    if isinstance(start, int) and isinstance(stop, int) and stop - start <= 1:
+        return body(start, state) if stop > start else state
     return lax.fori_loop(start, stop, body, state)
-
-
-def _loosened(tiles: Array) -> Any:
-    """A list if the loops are written out, so that a GPU copies no tile before it multiplies."""
-    return list(tiles) if packed.count(tiles) <= tuning().unrolled else tiles
 
 
 def _each_tile(body: Callable[[Any, Any, Array], Array], tiles: Array) -> Array:
     """Update the tiles one by one, in the order in which they are stored."""
-    row = lambda i, U: _loop(0, i + 1, lambda j, U: body(i, j, U), U)  # noqa: E731
-    return jnp.asarray(_loop(0, packed.count(tiles), row, _loosened(tiles)))
+    return _loop(
+        0, packed.count(tiles), lambda i, U: _loop(0, i + 1, lambda j, U: body(i, j, U), U), tiles
+    )
 
 
 @jax.jit
@@ -145,7 +136,7 @@ def factorize(tiles: Array) -> Triangle:
         return _loop(j + 1, T, below, tiles), put(inverses, j, D)
 
     inverses = jnp.zeros_like(tiles, shape=(T, side, side))
-    return Triangle(*map(jnp.asarray, _loop(0, T, column, (_loosened(tiles), inverses))))
+    return Triangle(*_loop(0, T, column, (tiles, inverses)))
 
 
 def _refine(X: Array, C: Array, L: Array, D: Array) -> Array:
