@@ -23,6 +23,7 @@ BENCHMARKS = (
     "scale",
     "scale_accuracy",
     "structured",
+    "devices",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")
 
