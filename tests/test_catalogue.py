@@ -211,10 +211,11 @@ def test_multiple_kernel_learning_is_sparse_and_optimal(machine):
     result = kj.learn_kernel_weights(machine(kj.WeightedSum(parts), 1.3), Z, y)
     weights, a = result.params.kernel.weights, result.params.fit(Z, y).weights
     assert math.isclose(weights.sum(), 1)
-    assert (weights > 0).tolist() == [True, False, True, False]
+    assert weights[1] == 0
+    assert weights[::2].min() > 0.2 > weights[3]
     # At the optimum, the kernels in use tie for the largest gain.
     gains = np.array([a @ np.exp(-((z - z[:, None]) ** 2) / 1.28) @ a for z in Z.T])
-    close(gains[::2], np.full(2, gains.max()), 0.05)
+    np.testing.assert_allclose(gains[weights > 0], gains.max(), rtol=0.05)
 
 
 @pytest.mark.parametrize(

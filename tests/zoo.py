@@ -45,7 +45,7 @@ KERNELS = {
     "waves": lambda: kj.SpectralMixture([0.6], [[0.2, -0.3]], [1.3]) * kj.Gibbs(jnp.cosh),
     "changes": lambda: kj.ChangePoints([kj.CosineSimilarity(), kj.Tanimoto()], 0.2, 0.6),
     "networks": lambda: kj.WeightedSum([kj.NTK(2), kj.NNGP(2, "erf"), kj.ArcCosine(2)]),
-    "gradients": lambda: kj.Fisher(lambda p, x: -jnp.cosh(p @ x), [0.3, 0.6], [[1, 2], [2, -1]]),
+    "gradients": lambda: kj.Fisher(lambda p, x: -jnp.cosh(p @ x), [0.3, 0.6], [[1, 2], [3, 0]]),
     "pair_only": lambda: Gibbs(0.3),
     "custom": lambda: kj.Custom(lambda p, x, y: jnp.exp(p * x @ y), 0.3),
 }
