@@ -154,6 +154,18 @@ def test_the_relu_tangent_kernel_keeps_its_digits_at_nearby_points():
         close(kj.NTK(depth=4)(*near), expected, 2e-6)
 
 
+def test_what_a_network_closes_over_is_not_a_parameter():
+    class Line(kj.Module):
+        slope: jax.Array
+        activation: object
+
+        def __call__(self, x):
+            return self.activation(self.slope * x)
+
+    gain = jnp.array([3.0])
+    close(kj.EmpiricalNTK(Line(0.5, lambda h: gain * h)).pair(2, 5), 90.0)
+
+
 def test_the_fisher_kernel_of_a_gaussian():
     def log_density(p, x):
         return jnp.sum(-((x - p["mean"]) ** 2) / (2 * p["sd"] ** 2) - jnp.log(p["sd"]))
@@ -170,8 +182,9 @@ def test_coregionalised_outputs_are_a_kronecker_product_and_share_what_they_lear
     close(k(inputs), np.kron(k.covariances[0], np.exp(-(cdist(X, X) ** 2) / 2 / 1.7**2)))
     noise = 0.05 * normal(40)
     data = kj.stack_outputs((x, np.sin(x) + noise), (x[:12], -2 * np.sin(x[:12]) + noise[-12:]))
+    data = data[0], 1e5 * data[1]  # far from the kernel's own scale
     post = kj.tune(kj.GP(k, mean=kj.fixed(0.0)), *data).params.condition(*data)
-    close(post.predict((x, np.ones(40))), -2 * np.sin(x), 0.1)
+    close(post.predict((x, np.ones(40))) / 1e5, -2 * np.sin(x), 0.1)
     with pytest.raises(ValueError, match=r"X holds 2, but .* output numbers, from 0 to 1"):
         post.predict(([0.0], [2]))
     with pytest.raises(ValueError, match="2 kernels but X has 3 parts"):

@@ -48,6 +48,12 @@ def test_spectrum_counts_shared_substrings():
     close(kj.Spectrum(3).diag(X), expected.diagonal(), 0)
 
 
+def test_every_symbol_has_a_key_of_its_own():
+    text = "".join(map(chr, range(2**16)))
+    keys = np.asarray(kj.Spectrum(1).prepare(kj.encode_strings([text])).keys[0])
+    assert len(np.unique(keys, axis=0)) == len(text)
+
+
 @pytest.mark.parametrize("length", [1, 3, 5])
 def test_subsequence_is_the_sum_over_all_subsequences(length):
     def features(word, decay):
@@ -132,6 +138,12 @@ def test_all_forms_of_a_graph_agree():
     labels = [names, np.array(names), np.array(names, float), names, names, names, None]
     X = kj.encode_graphs([*forms, {"edges": edges, "node_labels": names}], labels)
     assert np.ptp(kj.WeisfeilerLehman()(X)) == 0
+    by_node = dict(reversed([*enumerate(names)]))
+    others = [by_node, jax.numpy.array(names), np.c_[names], {str(v): names[v] for v in graph}]
+    for labels in kj.encode_graphs([set(edges), edges, A, renamed], others).labels:
+        np.testing.assert_array_equal(labels, X.labels[0])
+    both_ways = kj.encode_graphs([[(0, 2), (2, 0)], [(0, 2)]], ["CCO"] * 2)
+    np.testing.assert_array_equal(*both_ways.edges)
 
 
 def test_kernels_between_nodes_are_functions_of_the_laplacian():
@@ -141,6 +153,9 @@ def test_kernels_between_nodes_are_functions_of_the_laplacian():
     close(kj.Diffusion(A, 0.7)(nodes), unit(linalg.expm(-0.49 * L / 2)))
     k = kj.GraphMatern(nx.from_numpy_array(A), 0.7, nu=1.3)
     close(k(nodes), unit(linalg.fractional_matrix_power(2.6 / 0.49 * np.eye(10) + L, -1.3)))
+    shuffled = nx.empty_graph([3, 9, 0, 4])
+    shuffled.update(nx.from_numpy_array(A))
+    close(kj.GraphMatern(shuffled, 0.7, nu=1.3)(nodes), k(nodes))
     kj.testing.check_kernel(k, nodes)
     with pytest.raises(ValueError, match=r"X holds 10, but .* node numbers, from 0 to 9"):
         k([10])
@@ -152,8 +167,17 @@ def test_set_kernels_are_means_over_pairs():
     close(later(kj.SetMean(kj.RBF(0.7)), kj.encode_sets, SETS), K)
     squares = np.add.outer(K.diagonal(), K.diagonal()) - 2 * K
     close(later(kj.SetRBF(kj.RBF(0.7), 0.4), kj.encode_sets, SETS), np.exp(-squares / 0.32))
-    weighted = kj.encode_sets([[1, 2], [1, 2, 2]], [[1, 2], [1, 1, 1]])
+    empty, others = kj.encode_sets([[]]), kj.encode_sets(SETS[:3])
+    close(kj.SetRBF(kj.RBF(0.7), 0.4)(empty, others)[0], np.exp(-squares[1, :3] / 0.32))
+    weighted = kj.encode_sets([{1, 2}, ([1], [2], [2])], [[1, 2], [1, 1, 1]])
     close(kj.SetMean(kj.Linear())(weighted), np.full((2, 2), 25 / 9))
+
+
+@pytest.mark.float32
+def test_a_discrepancy_that_is_lost_in_rounding_is_not_returned():
+    K = kj.SetRBF(kj.Linear(), 0.5)(kj.encode_sets([[1000.1], [1000.7], [0.1], [0.7]]))
+    assert np.isnan(K[:2, :2]).all()
+    close(K[2:], [[0, 0, 1, np.exp(-0.72)], [0, 0, np.exp(-0.72), 1]], 1e-5)
 
 
 def mixed(n, seed=0):
@@ -213,6 +237,7 @@ def test_models_take_them_and_predict_on_wider_batches():
         (lambda: kj.encode_graphs([[(0, 2)]], [[7, 7]]), r"the edge \(0, 2\), but its 2 nodes"),
         (lambda: kj.encode_graphs([np.triu(np.ones((3, 3)), 1)]), "is not symmetric"),
         (lambda: kj.encode_graphs([0.5 - 0.5 * np.eye(3)]), "has weights"),
+        (lambda: kj.encode_graphs([[(0, 1)]], [{1: 7, 2: 7}]), "no label for its node 0"),
         (lambda: kj.encode_graphs([nx.DiGraph()]), "is directed"),
         (lambda: kj.encode_graphs(GRAPHS, "atom"), "lacks the node attribute 'atom'"),
         (lambda: kj.ShortestPath()(kj.encode_graphs(GRAPHS)), "paths=True"),

@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, float_dtype, is_float, n_rows
 from kerneljax.core.fields import data
+from kerneljax.core.functions import Captured
 from kerneljax.core.inputs import as_rows
 from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.pairs import Pairs
@@ -30,12 +31,13 @@ class _GradientKernel(TileKernel):
 
     def gradients(self, X: PyTree) -> Array:
         """`(n, outputs, parameters)`."""
-        moving, rest = eqx.partition(
-            self.function if self.params is None else self.params, is_float
-        )
+        # What a module's functions close over is constant.
+        is_closure = lambda node: isinstance(node, Captured)  # noqa: E731
+        tree = self.function if self.params is None else self.params
+        moving, rest = eqx.partition(tree, is_float, is_leaf=is_closure)
 
         def outputs(moving: PyTree, x: PyTree) -> Array:
-            whole = eqx.combine(moving, rest)
+            whole = eqx.combine(moving, rest, is_leaf=is_closure)
             return jnp.ravel(whole(x) if self.params is None else self.function(whole, x))
 
         leaves = jax.tree.leaves(jax.vmap(jax.jacrev(outputs), (None, 0))(moving, X))

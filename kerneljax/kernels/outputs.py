@@ -89,7 +89,7 @@ class Coregional(TileKernel):
 class LCM(Sum):
     """The linear model of coregionalisation, $\\sum_q k_q(x, y) B_{q, ij}$, on `(X, output)`.
 
-    Each $B_q$ is a `Coregional` of this rank. `stack_outputs` makes the inputs.
+    Each $B_q$ is a scale times a `Coregional` of this rank. `stack_outputs` makes the inputs.
 
     >>> k = kj.LCM([kj.RBF(), kj.Matern()], n_outputs=3)
     >>> k(([0.0, 0.5], [2, 0])).shape, k.covariances.shape
@@ -102,12 +102,14 @@ class LCM(Sum):
         mixings = np.random.default_rng(0).normal(1, 0.5, shape) / (2 * rank * len(kernels)) ** 0.5
         apart = np.full(n_outputs, 0.5 / max(len(kernels), 1))
         terms = zip(kernels, mixings, strict=True)
-        super().__init__(*(TensorProduct(k, Coregional(W, apart)) for k, W in terms))
+        # The scale takes the units of the targets, which an optimiser would find slowly through W.
+        super().__init__(*(TensorProduct(k, 1.0 * Coregional(W, apart)) for k, W in terms))
 
     @property
     def covariances(self) -> Array:
         """Each $B_q$."""
-        return jnp.stack([term.parts[1].kernel.covariance for term in self.parts])  # pyright: ignore
+        factors = [term.parts[1].kernel for term in self.parts]  # pyright: ignore
+        return jnp.stack([factor.scale * factor.kernel.covariance for factor in factors])
 
 
 class ICM(LCM):

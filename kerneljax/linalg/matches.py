@@ -32,10 +32,11 @@ class Counts(NamedTuple):
 
 def mix(state: Any, value: Any) -> Any:
     """A hash with `value` absorbed. Both are uint32, in NumPy or JAX, with two lanes last."""
-    x = (state * _LANES) ^ value
+    # Lanes that start equal stay equal, and would give half the bits. The sum sets them apart.
+    x = ((state * _LANES) ^ value) + _LANES
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = (x ^ (x >> shift)) * np.uint32(factor) + x[..., ::-1]
-    return (x ^ (x >> 16)) + _LANES
+    return x ^ (x >> 16)
 
 
 def as_key(hashes: Any) -> Any:

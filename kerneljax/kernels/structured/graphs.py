@@ -1,6 +1,6 @@
 """Kernels between whole graphs."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from kerneljax.core.arrays import dot, float_dtype
 from kerneljax.core.encoded import require
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import check_count
-from kerneljax.kernels.base import TileKernel
+from kerneljax.kernels.base import DataScale, TileKernel
 from kerneljax.kernels.pairs import Pairs, Points
 from kerneljax.kernels.structured.graph_inputs import Graphs
 from kerneljax.linalg.matches import Counts, as_hash, as_key, mix
@@ -86,6 +86,9 @@ class WeisfeilerLehman(TileKernel):
 
         levels = self.weights, a.keys.swapaxes(0, 1), b.keys.swapaxes(0, 1)
         return lax.scan(add, jnp.zeros(pairs.shape, float_dtype()), levels)[0]
+
+    def scaled_to(self, scale: DataScale) -> Self:
+        return self.retune(weights=self.weights * scale.variance / scale.mean_diagonal(self))
 
 
 class ShortestPath(TileKernel):

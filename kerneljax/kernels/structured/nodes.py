@@ -25,6 +25,9 @@ class _Spectral(TileKernel):
 
     def _start(self, graph: Any, **parameters: Any) -> None:
         A = read_graph(graph).adjacency()
+        if hasattr(graph, "is_directed") and set(graph) == set(range(len(A))):
+            order = np.argsort(list(graph))
+            A = A[np.ix_(order, order)]
         values, vectors = np.linalg.eigh(np.diag(A.sum(axis=1)) - A)
         parameters["eigenvalues"] = jnp.asarray(np.maximum(values, 0), float_dtype())
         parameters["eigenvectors"] = jnp.asarray(vectors, float_dtype())
@@ -47,7 +50,8 @@ class Diffusion(_Spectral):
     """$\\exp(-\\ell^2 L / 2)$ for the Laplacian $L$, scaled to a mean variance of one.
 
     The inputs are node numbers. `graph` is an edge list, a matrix of weights or a NetworkX graph,
-    whose nodes are numbered in its own order. It is decomposed once, in O(nodes^3).
+    whose nodes are numbered in its own order unless they are the numbers from 0 already. It is
+    decomposed once, in O(nodes^3).
 
     >>> print(f"{kj.Diffusion([(0, 1)], lengthscale=1.0).pair(0, 1):.4f}")  # tanh(1/2)
     0.4621

@@ -1,7 +1,7 @@
 """Kernels on sets of points, which may be samples of distributions."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any, Self
 
 import jax
@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import by_row, safe_divide, safe_sqrt, take, weighted_mean
+from kerneljax.core.arrays import (
+    by_row,
+    epsilon,
+    nan_unless,
+    safe_divide,
+    safe_sqrt,
+    take,
+    weighted_mean,
+)
 from kerneljax.core.encoded import Encoded, as_items, padded, require
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import as_rows, as_weights, check_cast_against, check_same_features
@@ -33,12 +41,12 @@ def encode_sets(sets: Iterable[Any], weights: Iterable[Any] | None = None) -> Se
     >>> len(kj.encode_sets([[0.0, 1.0], [2.0], []]))
     3
     """
-    sets = as_items(sets, "sets")
+    sets = [list(s) if isinstance(s, tuple | Set) else s for s in as_items(sets, "sets")]
     weights = [None] * len(sets) if weights is None else list(weights)
     if len(weights) != len(sets):
         raise ValueError(f"There are {len(sets)} sets but {len(weights)} lists of weights.")
     read = {i: as_rows(points, f"Set {i}") for i, points in enumerate(sets) if len(points)}
-    example = np.zeros((1, *(np.shape(sets[0])[1:] or [1])))
+    example = np.zeros((1, 0))  # if all are empty, they go with points of any shape
     if read:
         first = next(iter(read.values()))
         example = np.asarray(first.values)[:1]
@@ -74,8 +82,10 @@ class SetMean(TileKernel):
     def validate(self) -> None:
         check_kernel_type(self.kernel)
 
-    def prepare(self, X: PyTree) -> tuple[Points, Array]:
+    def prepare(self, X: PyTree) -> tuple[Points | None, Array]:
         sets = require(X, Sets, self, "encode_sets")
+        if not sets.points.size:
+            return None, sets.weights
         # Padding is made a real point, at which any kernel is finite.
         points = jnp.where(by_row(sets.weights != 0, sets.points), sets.points, sets.points[:, :1])
         shaped = lambda x: x.reshape(*sets.weights.shape, *x.shape[1:])  # noqa: E731
@@ -83,6 +93,8 @@ class SetMean(TileKernel):
         return jax.tree.map(shaped, self.kernel.points(_flat(points))), shares
 
     def evaluate(self, pairs: Pairs) -> Array:
+        if any(side.prepared[0] is None for side in (pairs.a, pairs.b)):
+            return jnp.zeros(pairs.shape, pairs.a.prepared[1].dtype)
         tile = self.kernel.strict_tile if pairs.strict else self.kernel.tile
 
         def block(a: Points, b: Points) -> Array:
@@ -98,6 +110,8 @@ class SetMean(TileKernel):
 
     def scaled_to(self, scale: DataScale) -> Self:
         points, shares = self.prepare(scale.X)
+        if points is None:
+            return self
         inside = scale._replace(
             X=_flat(points.inputs), weights=_flat(scale.weights[:, None] * shares)
         )
@@ -106,6 +120,9 @@ class SetMean(TileKernel):
 
 class SetRBF(TileKernel):
     """$\\exp(-\\text{MMD}^2 / 2 \\ell^2)$, for the biased MMD between two sets under `kernel`.
+
+    The MMD is a difference of means of `kernel`. Where their rounding would move a value by 1%, as
+    in float32 for a linear kernel far from the origin, that value is NaN and a fit raises.
 
     >>> X = kj.encode_sets([[1, 3], [4]])
     >>> print(f"{kj.SetRBF(kj.Linear(), lengthscale=2.0)(X)[0, 1]:.4f}")
@@ -128,7 +145,11 @@ class SetRBF(TileKernel):
         return not_below_zero(left + right - 2 * SetMean(self.kernel).evaluate(pairs.part(0)))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return decay(-0.5 * self._squared_discrepancies(pairs) / self.lengthscale**2)
+        left, right = pairs.spread(pairs.a.prepared[1], pairs.b.prepared[1])
+        exponent = self._squared_discrepancies(pairs) / (2 * self.lengthscale**2)
+        rounding = epsilon() * (left + right) / (2 * self.lengthscale**2)
+        is_resolved = (rounding <= 1e-2) | (exponent >= 10 + 4 * rounding)
+        return nan_unless(is_resolved, decay(-exponent))
 
     def scaled_to(self, scale: DataScale) -> Self:
         unit = scale._replace(variance=jnp.ones_like(scale.variance))
