@@ -55,7 +55,8 @@ def encode_sets(sets: Iterable[Any], weights: Iterable[Any] | None = None) -> Se
     points, masses = [example[:0]] * len(sets), [np.zeros(0)] * len(sets)
     for i, rows in read.items():
         mass = as_weights(weights[i], f"weights[{i}]", rows)
-        points[i], masses[i] = np.asarray(rows.values), np.ones(rows.n) if mass is None else mass
+        points[i] = np.asarray(rows.values)
+        masses[i] = np.ones(rows.n) if mass is None else np.asarray(mass)
     if any(rows.rounding for rows in read.values()):
         together = [np.reshape(sets[i], points[i].shape) for i in read]
         check_cast_against(as_rows(np.concatenate(together), "sets"))
