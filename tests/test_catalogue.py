@@ -216,6 +216,12 @@ def test_a_gp_differentiates_its_mean(mean, slope):
     close(post.predict(kj.encode_derivatives(new, 0)) - slope, np.cos(new) * (new < 5), 1e-3)
 
 
+def test_the_mean_is_differentiated_within_a_tuple_of_inputs():
+    k, X = kj.ICM(kj.Derivative(kj.RBF()), 1), (kj.encode_derivatives([0.0]), [0])
+    post = kj.GP(k, mean=500.0).condition(X, [500.0])
+    assert post.predict((kj.encode_derivatives([9.0], 0), [0])) == 0
+
+
 @pytest.mark.parametrize("machine", [kj.KernelRidge, kj.SVC, kj.SVR])
 def test_multiple_kernel_learning_is_sparse_and_optimal(machine):
     Z = normal(80, 4)

@@ -248,3 +248,10 @@ def test_models_take_them_and_predict_on_wider_batches():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         call()
+
+
+def test_inducing_points_that_are_discrete_do_not_train():
+    named = kj.TensorProduct(kj.Spectrum(), kj.RBF()), (kj.encode_strings(["ab"]), [0.0])
+    for kernel, Z in (named, (kj.ICM(kj.RBF(), 2), ([0.0], [1])), (2 * kj.Categorical(), [3])):
+        assert kj.SparseGP(kernel, Z).is_fixed("inducing")
+    assert not kj.SparseGP(kj.RBF(), [3]).is_fixed("inducing")

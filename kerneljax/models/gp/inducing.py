@@ -14,6 +14,7 @@ from kerneljax.core.module import Fixed, Module
 from kerneljax.features.landmarks import choose
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.discrete import Categorical
 from kerneljax.models.gp.mean import captured, check_mean
 
 
@@ -46,8 +47,14 @@ class InducingModel(Module):
             raise TypeError("inducing must be an array of points, or the number to choose.")
 
     def is_fixed(self, name: str) -> bool:
-        # Encoded strings, graphs and sets cannot move by small steps.
-        return super().is_fixed(name) or (name == "inducing" and isinstance(self.inducing, Module))
+        return super().is_fixed(name) or (name == "inducing" and self._is_discrete())
+
+    def _is_discrete(self) -> bool:
+        """Whether the inputs cannot move by small steps: encoded items, codes, rows of a table."""
+        is_encoded = lambda node: isinstance(node, Module)  # noqa: E731
+        is_picky = lambda k: isinstance(k, Categorical) or getattr(k, "checks_inputs", False)  # noqa: E731
+        searches = (is_encoded, self.inducing), (is_picky, self.kernel)
+        return any(any(map(test, jax.tree.leaves(tree, is_leaf=test))) for test, tree in searches)
 
     def initialized(
         self, X: Any, y: Any = None, *, mask: Any = None, key: Array | None = None

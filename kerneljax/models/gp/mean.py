@@ -13,8 +13,11 @@ from kerneljax.kernels.derivative import Derivatives
 
 def mean_at(mean: Any, X: PyTree, outputs: tuple[int, ...] | None = None) -> Array:
     """The mean at each row, `(n, *outputs)`. With no `outputs`, the mean itself decides them."""
-    if isinstance(X, Derivatives):
-        return X.of(lambda points: mean_at(mean, points, outputs))
+    parts, structure = jax.tree.flatten(X, is_leaf=lambda node: isinstance(node, Derivatives))
+    for i, part in enumerate(parts):
+        if isinstance(part, Derivatives):
+            at = lambda x, i=i: jax.tree.unflatten(structure, [*parts[:i], x, *parts[i + 1 :]])  # noqa: E731
+            return part.of(lambda points, at=at: mean_at(mean, at(points), outputs))
     n = n_rows(X)
     if callable(mean):
         values = jnp.asarray(jax.vmap(mean)(X), float_dtype())
