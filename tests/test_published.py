@@ -5,6 +5,8 @@ import pytest
 
 import kerneljax as kj
 
+pytestmark = pytest.mark.slow
+
 
 def mauna_loa(dataset):
     x, y = dataset("mauna_loa.csv").to_numpy().T[[0, -1]]

@@ -10,7 +10,7 @@ import kerneljax as kj
 from tests.helpers import check_transforms, close, differences, normal, padded, regression
 from tests.zoo import KERNELS, MODELS, RANDOM
 
-pytestmark = pytest.mark.usefixtures("small_tiles")
+pytestmark = [pytest.mark.usefixtures("small_tiles"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -26,8 +26,8 @@ def learn_kernel_weights(
     such as normalised ones. A step is one fit, and it is not traceable.
 
     Args:
-        tol: the duality gap at which to stop, as a fraction of the fit's squared norm. It is the
-            `loss` of the result.
+        tol: at the optimum, all kernels in use lower the objective as fast as the best. This is the
+            fraction by which one may fall short; the `loss` of the result is by how much one does.
         **data: passed on to `fit`, such as `mask=` or `sample_weight=`.
 
     >>> X = np.random.default_rng(0).normal(size=(60, 2))
@@ -56,7 +56,7 @@ def learn_kernel_weights(
     gain, gaps = gains(weights), []
     step = 1 / (gain.max() or 1)
     for _ in range(check_count(max_steps, "max_steps")):
-        gaps.append(gain.max() / (gain @ weights) - 1 if gain.any() else 0.0)
+        gaps.append(1 - gain[weights > 0].min() / gain.max() if gain.any() else 0.0)
         if gaps[-1] <= tol:
             break
         ahead = jnp.asarray(weights + step * (gain - gain.max()))
