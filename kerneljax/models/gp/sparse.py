@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, inner, is_single
+from kerneljax.core.arrays import as_columns, dot, inner, is_single, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values
@@ -98,8 +99,13 @@ class _Collapsed(NamedTuple):
     is_resolved: Array
 
 
+def _scattered(m: int) -> np.ndarray:
+    """An order by the golden ratio. Eliminating neighbours in turn would magnify rounding."""
+    return np.argsort(np.arange(m) * 0.618034 % 1)
+
+
 def _collapse(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> _Collapsed:
-    kernel, Z = gp.kernel, gp.kernel.points(gp.inducing)
+    kernel, Z = gp.kernel, gp.kernel.points(take(gp.inducing, _scattered(gp.n_inducing)))
     prior, eye = landmark_root(kernel, Z), jnp.eye(gp.n_inducing)
     basis = Basis.of(prior.inverse, prior.growth > (10 if is_single() else 1e8))
 
@@ -142,10 +148,8 @@ def _elbo(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> tuple[Array,
 @jax.jit
 def _condition(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> Posterior:
     prior, posterior, mean, _, info, _ = _collapse(gp, X, y, mask)
-    root = posterior.inverse.T
-    weights = dot(prior.inverse.T, mean).reshape(len(root), *y.shape[1:])
+    root, whitener = posterior.inverse.T, prior.inverse[:, np.argsort(_scattered(gp.n_inducing))]
+    weights = dot(whitener.T, mean).reshape(len(root), *y.shape[1:])
     weights, root = info.guard((weights, root[None]))
     expansion = KernelExpansion(gp.kernel, gp.inducing, weights, info=info)
-    return InducingPosterior(
-        expansion, gp.mean, gp.noise_variance, prior.inverse, root, prior.shift
-    )
+    return InducingPosterior(expansion, gp.mean, gp.noise_variance, whitener, root, prior.shift)
