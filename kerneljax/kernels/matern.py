@@ -115,7 +115,9 @@ def _mixture(nu: Array, r2: Array) -> Array:
     weights /= weights.sum() + weights[-1] * jnp.exp(-nu * spacing) / -jnp.expm1(-nu * spacing)
 
     def some(rates: Array, weights: Array) -> Array:
-        terms = [weight * decay(-rate * r2) for rate, weight in zip(rates, weights, strict=True)]
+        terms: list[Array] = [
+            weight * decay(-rate * r2) for rate, weight in zip(rates, weights, strict=True)
+        ]
         return sum(terms[1:], terms[0])
 
     # The Taylor series at zero, as far as it exists.

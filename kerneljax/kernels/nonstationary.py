@@ -64,7 +64,7 @@ class ChangePoints(Combination):
 
     locations: Parameter
     width: Parameter = positive(max_ndim=1)
-    feature: int
+    feature: int = 0
 
     def __init__(
         self, kernels: Sequence[Kernel], locations: Any, width: Any = 1.0, feature: int = 0

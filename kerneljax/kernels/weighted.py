@@ -36,7 +36,7 @@ class WeightedSum(Combination):
             )
 
     def evaluate(self, pairs: Pairs) -> Array:
-        terms = [w * K for w, K in zip(self.weights, self._values(pairs), strict=True)]
+        terms: list[Array] = [w * K for w, K in zip(self.weights, self._values(pairs), strict=True)]
         return sum(terms[1:], terms[0])
 
     def scaled_to(self, scale: DataScale) -> Self:

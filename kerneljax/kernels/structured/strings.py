@@ -106,7 +106,11 @@ class Subsequence(TileKernel):
 def _subsequences(length: int, decay: Array, x: Array, y: Array) -> Array:
     """The kernel between the rows of `x` and `y`, by explicit features if they use few symbols."""
     symbols, capacity = jnp.append(x, y), min(int((_FEATURES + 0.5) ** (1 / length)), 32)
-    following = lambda last, _: (jnp.min(symbols, where=symbols > last, initial=jnp.inf),) * 2  # noqa: E731
+
+    def following(last: Array, _: None) -> tuple[Array, Array]:
+        symbol = jnp.min(symbols, where=symbols > last, initial=jnp.inf)
+        return symbol, symbol
+
     alphabet = lax.scan(following, jnp.zeros((), x.dtype), length=capacity + 1)[1]
     return lax.cond(
         alphabet[-1] == jnp.inf,

@@ -100,8 +100,8 @@ class _Collapsed(NamedTuple):
 
 
 def _scattered(m: int) -> np.ndarray:
-    """An order by the golden ratio. Eliminating neighbours in turn would magnify rounding."""
-    return np.argsort(np.arange(m) * 0.618034 % 1)
+    """In float32, an order by the golden ratio: eliminating neighbours magnifies rounding."""
+    return np.argsort(np.arange(m) * 0.618034 % 1) if is_single() else np.arange(m)
 
 
 def _collapse(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> _Collapsed:
