@@ -1,6 +1,6 @@
 """String and graph kernels, from raw inputs to the Gram matrix, against GraKeL and strkernels.
 
-Name `speed` or `accuracy` as an argument to run only that.
+Name parts as arguments to run only those.
 """
 
 import sys
@@ -28,12 +28,12 @@ def compare(work, ours, name, peer, target):
     row(work, time, {name: theirs}, target, f"within {gap:.0e}; first call {duration(first)}")
 
 
-def speed():
-    header("String and graph kernels, encoding included")
+def graph_speed():
+    header("Graph kernels, encoding included")
     graphs = dataset("nci1.jsonl.gz").to_dict("records")
-    # GraKeL counts a node that has no edge in one of its kernels, and not in the other.
+    # GraKeL is given edge lists, which leave out a node that has no edge.
     graphs = [g for g in graphs if len({u for e in g["edges"] for u in e}) == len(g["node_labels"])]
-    given, strings = for_grakel(graphs), dataset("splice.csv").sequence.to_numpy(str)
+    given = for_grakel(graphs)
     compare(
         f"Weisfeiler-Lehman, depth 5, {len(graphs):,} of NCI1",
         lambda: kj.WeisfeilerLehman(5)(kj.encode_graphs(graphs)),
@@ -48,14 +48,21 @@ def speed():
         lambda: grakel.ShortestPath().fit_transform(given),
         3,
     )
+
+
+def string_speed():
+    header("String kernels, encoding included")
+    strings = dataset("splice.csv").sequence.to_numpy(str)
+    # strkernels knows only the four bases, and adds up the lengths from 1.
+    plain = np.array([string for string in strings if set(string) <= set("ACGT")])
     compare(
-        "3-mer spectrum, splice",
-        lambda: kj.Spectrum(3)(kj.encode_strings(strings)),
+        f"spectrum of lengths 1 to 3, {len(plain):,} of splice",
+        lambda: sum(map(kj.Spectrum, (1, 2, 3)))(kj.encode_strings(plain)),
         "strkernels",
-        lambda: strkernels.SpectrumStringKernel(order=3, normalizer=None)(strings, strings),
+        lambda: strkernels.SpectrumStringKernel(order=3, normalizer=None)(plain, plain),
         50,
     )
-    # strkernels adds up the lengths from 1, which costs the same as the longest alone.
+    # Its shorter subsequences come with the longest at no cost.
     few, peer = strings[:500], strkernels.SubsequenceStringKernel
     shorter = peer(maxlen=2, ssk_lambda=0.5, normalizer=None)(few, few)
     compare(
@@ -102,6 +109,7 @@ def accuracy():
             fact(f"{label}, {name.partition('.')[0]}", f"{found:.2%}", f"{expected}%")
 
 
+PARTS = {"graphs": graph_speed, "strings": string_speed, "accuracy": accuracy}
 if __name__ == "__main__" and dataset("splice.csv") is not None:
-    for part in sys.argv[1:] or ("speed", "accuracy"):
-        {"speed": speed, "accuracy": accuracy}[part]()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
