@@ -1,9 +1,9 @@
 """Kernels on strings, graphs and sets, against enumeration, GraKeL and published values."""
 
 import itertools
+import sys
 from collections import Counter
 
-import grakel
 import jax
 import networkx as nx
 import numpy as np
@@ -75,7 +75,10 @@ def test_the_example_of_lodhi_et_al():
     np.testing.assert_allclose(found, [0.5798, 0.4785, 0.4389, 0.4057, 0.3692], atol=5e-5)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="GraKeL has no release for this Python")
 def test_graph_kernels_match_grakel():
+    import grakel
+
     graphs = [labelled(6 + seed % 9, 0.6, seed) for seed in range(24)]
     graphs = [graph for graph in graphs if nx.is_connected(graph)]
     theirs, X = (
