@@ -40,10 +40,12 @@ from kerneljax.kernels.structured.sets import SetMean, SetRBF, encode_sets
 from kerneljax.kernels.structured.strings import Spectrum, Subsequence, encode_strings
 from kerneljax.kernels.weighted import WeightedSum
 from kerneljax.linalg.cholesky import Cholesky
+from kerneljax.linalg.eigen import Eigh, Lanczos
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.qp.solvers import SMO, ProjectedGradient
 from kerneljax.models.calibration import Calibrated
 from kerneljax.models.classifier import Classifier
+from kerneljax.models.components.pca import KernelPCA, PrincipalComponents
 from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.falkon import Falkon
@@ -103,6 +105,7 @@ __all__ = [
     "DataScale",
     "Derivative",
     "Diffusion",
+    "Eigh",
     "EmpiricalNTK",
     "Energy",
     "Falkon",
@@ -119,7 +122,9 @@ __all__ = [
     "InverseMultiquadric",
     "Kernel",
     "KernelExpansion",
+    "KernelPCA",
     "KernelRidge",
+    "Lanczos",
     "Laplacian",
     "Likelihood",
     "Linear",
@@ -136,6 +141,7 @@ __all__ = [
     "Posterior",
     "PoweredExponential",
     "Precomputed",
+    "PrincipalComponents",
     "Product",
     "ProjectedGradient",
     "RandomWalk",

@@ -38,6 +38,8 @@ class Status(enum.IntEnum):
     SINGLE_CLASS = enum.auto()
     INDEFINITE_KERNEL = enum.auto()
     KERNELS_DIFFER = enum.auto()
+    NEGATIVE_AFFINITY = enum.auto()
+    DISCONNECTED = enum.auto()
 
 
 _MESSAGES = {
@@ -69,6 +71,15 @@ _MESSAGES = {
     Status.KERNELS_DIFFER: (
         "The devices that share a batch hold different kernels. Give them the same parameters, "
         "and take a bandwidth from all the rows, not from one device's."
+    ),
+    Status.NEGATIVE_AFFINITY: (
+        "The kernel is negative for some pairs of points, so it cannot weigh the edges of a graph. "
+        "Use one that is not, such as kj.RBF."
+    ),
+    Status.DISCONNECTED: (
+        "In {dtype}, the kernel's graph has a point with no neighbour, or more separate pieces "
+        "than the components or clusters can tell apart. Lengthen any lengthscale, ask for more "
+        "of them, or mask the outliers.{x64}"
     ),
     Status.STALLED: (
         "No further progress was possible after {steps} steps, though this is no minimum: the "

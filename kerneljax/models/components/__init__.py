@@ -1,0 +1,1 @@
+"""Models that find directions or groups in feature space."""

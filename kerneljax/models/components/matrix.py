@@ -1,0 +1,170 @@
+"""The kernel matrix as an operator, and the fitted function that its coefficients stand for."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from kerneljax.core.arrays import dot, float_dtype, n_rows, take
+from kerneljax.core.failure import Info
+from kerneljax.core.fields import data
+from kerneljax.core.inputs import Rows, as_rows, as_weights
+from kerneljax.core.module import Module
+from kerneljax.features.base import feature_map
+from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.pairs import Points
+from kerneljax.linalg import symmetric, tiles
+from kerneljax.linalg.platform import device_bytes, tuning
+from kerneljax.linalg.sharding import devices_of
+from kerneljax.models.expansion import KernelExpansion, evaluate
+from kerneljax.models.linear import FeatureExpansion
+from kerneljax.models.regression import admit_kernel, with_kernel
+
+Function = KernelExpansion | FeatureExpansion
+
+
+class KernelMatrix(NamedTuple):
+    """`k(X, X)`, for many products. Make one with `of`.
+
+    Attributes:
+        features: `(n, D)`, if the kernel is a feature map. A product then takes O(n D).
+        whole: the matrix, if it is a single tile.
+        stored: its lower tiles, with no gradient, if they fit.
+        index: the row numbers, if the diagonal is to count as zero.
+    """
+
+    kernel: Kernel
+    X: PyTree
+    points: Points | None = None
+    features: Array | None = None
+    whole: Array | None = None
+    stored: Array | None = None
+    index: Array | None = None
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, X: PyTree, max_bytes: int | None = None, *, loops: bool = True
+    ) -> "KernelMatrix":
+        n = n_rows(X)
+        matrix = cls(kernel, X, index=None if loops else jnp.arange(n))
+        if (phi := feature_map(kernel)) is not None:
+            return matrix._replace(features=tiles.map_rows(phi.bind(), X, 4 * tuning().tile))
+        matrix = matrix._replace(points=kernel.points(X))
+        if devices_of(X):
+            return matrix
+        if n <= tuning().sum_tile:
+            return matrix._replace(whole=matrix.tile(matrix.rows, matrix.rows, same=True))
+        limit = device_bytes() // 4 if max_bytes is None else max_bytes
+        if n * (n + tuning().sum_tile) // 2 * float_dtype().itemsize > limit:
+            return matrix
+        constant = jax.lax.stop_gradient(matrix)
+        return matrix._replace(stored=symmetric.lower_tiles(constant.tile, constant.rows))
+
+    @property
+    def rows(self) -> PyTree:
+        return self.points, self.index
+
+    def tile(self, a: PyTree, b: PyTree, same: Array | bool = False) -> Array:
+        K = self.kernel.strict_tile(a[0], b[0], same)
+        return K if self.index is None else jnp.where(a[1][:, None] == b[1], 0, K)
+
+    def diagonal(self) -> Array:
+        """`k(x, x)`, even if the diagonal counts as zero."""
+        if self.features is None:
+            return self.kernel.diagonal(self.points)  # pyright: ignore
+        return jnp.sum(self.features**2, axis=1)
+
+    def columns(self, chosen: Array) -> Array:
+        """`k(X, X[chosen])`."""
+        if self.features is not None:
+            return dot(self.features, self.features[chosen].T)
+        b = take(self.points, chosen)
+        return tiles.map_rows(lambda a: self.kernel.strict_tile(a, b), self.points, 2**14)
+
+    def __matmul__(self, V: Array) -> Array:
+        """The product with `(n, t)`."""
+        if self.whole is not None:
+            return dot(self.whole, V)
+        if self.features is None:
+            return self.sweep(V) if devices_of(self.X) else _product(self, V)
+        product = dot(self.features, dot(V.T, self.features).T)
+        return product if self.index is None else product - self.diagonal()[:, None] * V
+
+    def sweep(self, V: Array) -> Array:
+        return tiles.matvec(self.tile, self.rows, self.rows, V)
+
+    def function(self, weights: Array, bias: Array, info: Info | None = None) -> Function:
+        """`k(., X) @ weights + bias`."""
+        if self.features is None:
+            return KernelExpansion(self.kernel, self.X, weights, bias, info)
+        weights, example = dot(weights.T, self.features).T, take(self.X, slice(1))
+        return FeatureExpansion(feature_map(self.kernel), weights, bias, example, info)  # pyright: ignore
+
+
+@jax.custom_jvp
+def _product(K: KernelMatrix, V: Array) -> Array:
+    return symmetric.product(K.tile, K.rows, K.stored, V)
+
+
+@_product.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # Derivatives go by the sweep, which keeps no tile.
+    return jax.jvp(KernelMatrix.sweep, primals, tangents)
+
+
+def outputs(f: Function, X: PyTree) -> Array:
+    """`f(X)` on checked inputs."""
+    return evaluate(f, X) if isinstance(f, KernelExpansion) else f.outputs(X)
+
+
+class Unsupervised(Module):
+    """A model of `X` alone. A feature map may stand for its kernel."""
+
+    kernel: Kernel
+
+    def _adopt(self, values: dict[str, Any]) -> None:
+        super()._adopt(with_kernel(values))
+
+    def validate(self) -> None:
+        check_kernel_type(self.kernel)
+
+    def _checked(self, X: PyTree, sample_weight: Any, mask: Any) -> tuple[Self, Rows, Array]:
+        rows = as_rows(X, mask=mask)
+        weights = as_weights(sample_weight, "sample_weight", rows)
+        weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
+        return self.replace(kernel=admit_kernel(self.kernel, rows)), rows, weights
+
+
+class Fitted(Module):
+    """A result that reaches new points through one function."""
+
+    function: Function
+
+    @property
+    def info(self) -> Info:
+        return self.function.info  # pyright: ignore
+
+    def named(self, rows: Rows) -> Self:
+        """With the names of the fitted columns, against which new inputs are checked."""
+        return self.replace(function=self.function.replace(columns=rows.columns))
+
+
+class Embedding(Fitted):
+    """Coordinates for the fitted rows, and their extension to new points.
+
+    Attributes:
+        embedding: `(n, n_components)`; zero in masked rows.
+        eigenvalues: largest first, and zero beyond the rank.
+    """
+
+    embedding: Array = data()
+    eigenvalues: Array = data()
+
+    def __call__(self, X: Any) -> Array:
+        """The coordinates of any points: `(m, n_components)`."""
+        return self.function(X)
+
+    def transform(self, X: Any) -> Array:
+        """The same as calling it."""
+        return self(X)
