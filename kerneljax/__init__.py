@@ -50,6 +50,7 @@ from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.falkon import Falkon
 from kerneljax.models.gp.exact import GP
+from kerneljax.models.gp.laplace import LaplaceGP, LaplacePosterior
 from kerneljax.models.gp.natural import natural_gradients
 from kerneljax.models.gp.paths import SampledFunction
 from kerneljax.models.gp.posterior import Posterior
@@ -58,6 +59,8 @@ from kerneljax.models.gp.variational import VariationalGP, VariationalPosterior
 from kerneljax.models.kernel_weights import learn_kernel_weights
 from kerneljax.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson, Softmax, StudentT
 from kerneljax.models.linear import FeatureExpansion
+from kerneljax.models.logistic.regression import KernelLogistic
+from kerneljax.models.perceptron import KernelPerceptron
 from kerneljax.models.ridge import KernelRidge
 from kerneljax.models.svm.classification import SVC
 from kerneljax.models.svm.linear import LinearSVC
@@ -122,9 +125,13 @@ __all__ = [
     "InverseMultiquadric",
     "Kernel",
     "KernelExpansion",
+    "KernelLogistic",
     "KernelPCA",
+    "KernelPerceptron",
     "KernelRidge",
     "Lanczos",
+    "LaplaceGP",
+    "LaplacePosterior",
     "Laplacian",
     "Likelihood",
     "Linear",

@@ -41,6 +41,8 @@ SOLVERS = {name: lambda *args, f=f: f(*args, None) for name, f in MODELS.items()
     "svr_by_smo": lambda k, X, y: outputs(kj.SVR(k, solver=kj.SMO()), X, y),
     "one_class": lambda k, X, y: outputs(kj.OneClassSVM(k), X),
     "primal_svc": lambda k, X, y: outputs(kj.LinearSVC(C=k.lengthscale), X, y > 0, classes=(0, 1)),
+    "logistic": lambda k, X, y: outputs(kj.KernelLogistic(k), X, y > 0, classes=(0, 1)),
+    "perceptron": lambda k, X, y: outputs(kj.KernelPerceptron(k), X, y > 0, classes=(0, 1)),
     "minimize": lambda k, X, y: kj.minimize(lambda s: kj.mmd2(k, X, s * X), 0.5).params,
 }
 

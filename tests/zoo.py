@@ -68,12 +68,18 @@ def _draw(k, X, y, mask):
     return root.sum()
 
 
+def _laplace(k, X, y, mask):
+    gp = kj.LaplaceGP(k, mean=0.4, classes=(0, 1, 2))
+    return gp.loss(X, 1 * (y > 1.2) + (y > 2.2), mask=mask)
+
+
 # Scalars of (kernel, X, y, mask).
 MODELS = {
     "likelihood": lambda k, X, y, mask: kj.GP(k, 0.3, mean=0.4).loss(X, y, mask=mask),
     "leave_one_out": lambda k, X, y, mask: kj.GP(k, 0.3).leave_one_out_loss(X, y, mask=mask),
     "posterior": _posterior,
     "draw": _draw,
+    "laplace": _laplace,
     "ridge": _ridge,
     "ridge_loss": lambda k, X, y, mask: kj.KernelRidge(k, 0.3).loss(X, y, mask=mask),
     "mmd": lambda k, X, y, mask: kj.mmd2(k, X, 0.5 * X + y[:, None], mask_x=mask, mask_y=mask),

@@ -36,6 +36,11 @@ from kerneljax.linalg.triangle import Triangle, factorize
 
 # The largest estimated relative error of a result that is still handed out.
 TRUSTED_ERROR = 3e-3
+_SCALABLE = (
+    "solver=kj.CG(), which does not store the matrix, or an approximation: kj.SparseGP for a GP, "
+    "solver=kj.Falkon() for ridge"
+)
+Reserve = Callable[[int], None]
 
 
 class Cholesky(Solver):
@@ -57,15 +62,14 @@ class Cholesky(Solver):
     def invert(self, system: System, key: Array | None) -> "Factorization":
         return Factorization(system, self)
 
-    def reserve(self, n: int, matrices: int) -> None:
+    def reserve(self, n: int, matrices: int, instead: str = _SCALABLE) -> None:
         """Raise unless so many `(n, n)` matrices fit."""
         needed = matrices * n * n * float_dtype().itemsize
         limit = device_bytes() if self.max_bytes is None else self.max_bytes
         if needed > limit:
             raise MemoryError(
                 f"Cholesky needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
-                f"{int(limit):,}. Use solver=kj.CG(), which does not store the matrix, or an "
-                "approximation: kj.SparseGP for a GP, solver=kj.Falkon() for ridge."
+                f"{int(limit):,}. Use {instead}."
             )
 
 
@@ -83,13 +87,11 @@ class Factorization(Inverse):
         )
 
         def matrix(system: System, shift: Array) -> Array:
-            return _lower_tiles(system._replace(noise=system.noise + shift), self.side)
+            return lower_tiles(system._replace(noise=system.noise + shift), self.side)
 
         def attempt(jitter: Array) -> tuple[tuple[Triangle, Array], Array]:
             factor = factorize(matrix(lax.stop_gradient(system), jitter * lax.stop_gradient(scale)))
-            pivots = join(packed.diagonal(factor.tiles), self.n)
-            error = epsilon() * jnp.max(self.scales / pivots**2)
-            error = jnp.where(jnp.all(pivots > 0), error, jnp.inf)
+            error = pivot_error(self.scales, join(packed.diagonal(factor.tiles), self.n))
             return (factor, error), error <= self.tolerance
 
         jitter, (self.factor, error) = least_jitter(attempt, solver_ladder())
@@ -114,7 +116,7 @@ class Factorization(Inverse):
         return join(_inverse_diagonal(self.reserve, self.matrix, self.factor), self.n)
 
     def whitener(self) -> Triangle:
-        return self.factor.replace(tiles=_factor_tiles(self.reserve, self.matrix, self.factor))
+        return differentiable_factor(self.reserve, self.matrix, self.factor)
 
     def _split(self, B: Array) -> Array:
         return split(B, self.side, zeros=True)
@@ -130,7 +132,24 @@ class Factorization(Inverse):
         )
 
 
-def _lower_tiles(system: System, side: int) -> Array:
+def pivot_error(diagonal: Array, pivots: Array) -> Array:
+    """The relative error that rounding leaves in a factor; infinite if there is no factor."""
+    return jnp.where(jnp.all(pivots > 0), epsilon() * jnp.max(diagonal / pivots**2), jnp.inf)
+
+
+def solve_with(factor: Triangle, B: Array) -> Array:
+    """`(L L^T)^-1 B` for `B` of shape `(n, t)`, differentiable in both."""
+    whitened, transposed = jax.vjp(factor.whiten, B)
+    return transposed(whitened)[0]
+
+
+def differentiable_factor(reserve: Reserve, A: Array, factor: Triangle) -> Triangle:
+    """The factor of `A`, already computed, given its derivative."""
+    return factor.replace(tiles=_factor_tiles(reserve, A, factor))
+
+
+def lower_tiles(system: System, side: int) -> Array:
+    """The system's matrix, packed."""
     points = split(system.points, side)
     mask = split(system.mask, side, zeros=True)
     shift = jnp.where(mask, split(system.noise, side), 1)
@@ -153,7 +172,6 @@ def _solve(A: Array, factor: Triangle, B: Array) -> Array:
 
 
 _with_rule = functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-Reserve = Callable[[int], None]
 
 
 def _again(function: Callable[..., Any], reserve: Reserve, *args: Any) -> Any:
@@ -178,8 +196,24 @@ def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     rows, columns = packed.grid(len(R))
     # A broadcast fuses with what follows, where a product would be stored.
     outer = (jnp.multiply if R.shape[-1] == 1 else dot)(a[rows], a[columns].mT)
-    W = 0.5 * packed.multiplicity(A) * (outer - R.shape[-1] * _again(_inverse, reserve, A, factor))
+    W = (
+        0.5
+        * packed.multiplicity(A)
+        * (outer - R.shape[-1] * _again(inverse_tiles, reserve, A, factor))
+    )
     return (value, solution), (jnp.sum(W * dA) - jnp.sum(a * dR), jnp.zeros_like(solution))
+
+
+@_with_rule
+def log_determinant(_: Reserve, A: Array, factor: Triangle) -> Array:
+    """`log det A`."""
+    return 2 * jnp.sum(jnp.log(packed.diagonal(factor.tiles)))
+
+
+@log_determinant.defjvp
+def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    W = packed.multiplicity(primals[0]) * _again(inverse_tiles, reserve, *primals)
+    return _again(log_determinant, reserve, *primals), jnp.sum(W * tangents[0])
 
 
 @jax.custom_jvp
@@ -196,14 +230,15 @@ def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @_with_rule
-def _inverse(_: Reserve, A: Array, factor: Triangle) -> Array:
+def inverse_tiles(_: Reserve, A: Array, factor: Triangle) -> Array:
+    """`A^-1`, packed."""
     return factor.inverse_of_product()
 
 
-@_inverse.defjvp
+@inverse_tiles.defjvp
 def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     reserve(5)
-    inverse = _again(_inverse, reserve, *primals)
+    inverse = _again(inverse_tiles, reserve, *primals)
     dense, dA = (packed.to_dense(tiles, symmetric=True) for tiles in (inverse, tangents[0]))
     return inverse, packed.from_dense(-dot(dot(dense, dA), dense), inverse.shape[1])
 
@@ -219,7 +254,7 @@ def _inverse_diagonal(reserve: Reserve, A: Array, factor: Triangle) -> Array:
 @_inverse_diagonal.defjvp
 def _(reserve: Reserve, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     reserve(4)
-    inverse = _again(_inverse, reserve, *primals)
+    inverse = _again(inverse_tiles, reserve, *primals)
     dense, dA = (packed.to_dense(tiles, symmetric=True) for tiles in (inverse, tangents[0]))
     value = packed.diagonal(inverse)
     return value, -jnp.sum(dot(dense, dA) * dense, axis=1).reshape(value.shape)

@@ -65,6 +65,16 @@ def multiplicity(tiles: Array) -> Array:
     return jnp.asarray(np.where(rows == columns, 1, 2)[:, None, None], tiles.dtype)
 
 
+def scaled(tiles: Array, factors: Array) -> Array:
+    """`D A D`, for the diagonal `factors` of `D` as `(T, b)`."""
+    rows, columns = grid(count(tiles))
+    return factors[rows][:, :, None] * tiles * factors[columns][:, None, :]
+
+
+def plus_identity(tiles: Array) -> Array:
+    return tiles + (2 - multiplicity(tiles)) * jnp.eye(tiles.shape[1], dtype=tiles.dtype)
+
+
 def lower_matvec(tiles: Array, v: Array) -> Array:
     rows, columns = grid(count(tiles))
     products = jnp.einsum("pij,pjt->pit", tiles, v[columns], precision="highest")

@@ -43,7 +43,7 @@ class Classifier(Module):
 
     def predict_index(self, X: Any) -> Array:
         """The positions of the predictions in `classes`, or -1 after a failed fit. Traceable."""
-        return _largest(self(X) if self.calibration is None else self.predict_proba(X))
+        return largest(self(X) if self.calibration is None else self.predict_proba(X))
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each class: `(m, classes)`."""
@@ -84,7 +84,8 @@ def _probabilities(calibration: Any, scores: Array) -> Array:
 
 
 @jax.jit
-def _largest(scores: Array) -> Array:
+def largest(scores: Array) -> Array:
+    """The class of each row's largest score, or -1 if it has a NaN."""
     if scores.ndim == 1:
         return jnp.where(jnp.isnan(scores), -1, scores > 0)
     return jnp.where(jnp.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))

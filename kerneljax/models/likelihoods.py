@@ -117,7 +117,7 @@ class Likelihood(Module):
         return self
 
     def _nodes(self, mean: Array, variance: Array) -> tuple[Array, Array]:
-        nodes, weights = (jnp.asarray(v, mean.dtype) for v in _rule(self.latent_shape))
+        nodes, weights = (jnp.asarray(v, mean.dtype) for v in normal_rule(self.latent_shape))
         return mean + safe_sqrt(variance) * nodes[:, None], weights
 
     def _expect(self, function: Callable[[Array], Array], mean: Array, variance: Array) -> Array:
@@ -126,14 +126,14 @@ class Likelihood(Module):
 
 
 @functools.cache
-def _rule(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+def normal_rule(shape: tuple[int, ...], least: int = _SOBOL_NODES) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for a standard normal of that shape."""
     if not shape:
         nodes, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES)
         return nodes, weights / weights.sum()
     from scipy.stats import norm, qmc  # slow to import
 
-    count = max(_SOBOL_NODES, 1 << (4 * shape[0]).bit_length())
+    count = max(least, 1 << (4 * shape[0]).bit_length())
     half = norm.ppf(qmc.Sobol(shape[0], seed=0).random(count // 2))  # pyright: ignore
     # Mirroring and whitening make the rule exact up to the third degree.
     values, vectors = np.linalg.eigh(half.T @ half / len(half))

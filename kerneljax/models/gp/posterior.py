@@ -49,7 +49,7 @@ class Posterior(Module):
 
     def predict(self, X: Any) -> Array:
         """The posterior mean."""
-        return self._deliver(_mean(self, self.expansion.accept(X).values), None)
+        return self._deliver(latent_mean(self, self.expansion.accept(X).values), None)
 
     __call__ = predict
 
@@ -115,6 +115,23 @@ class Posterior(Module):
     @abc.abstractmethod
     def _path(self, key: Array, n_features: int) -> SampledFunction: ...
 
+    def _draws(
+        self, X: PyTree, noise: Array | float, key: Array, n_samples: int
+    ) -> tuple[Array, Info]:
+        mean, prior_variance = latent_mean(self, X), self.kernel.variances(X)
+        C, solved = _covariance(self, X, noise)
+        if C.ndim == 2:
+            draws, info = draw(mean, C, prior_variance, key, n_samples)
+        else:
+            each = jax.vmap(
+                lambda mean, C, key: draw(mean, C, prior_variance, key, n_samples), (1, 0, 0)
+            )
+            draws, infos = each(mean, C, jax.random.split(key, len(C)))
+            draws, info = jnp.moveaxis(draws, 0, -1), jax.tree.map(jnp.max, infos)
+        return draws, info if solved is None else solved.require(info.ok, info.code).replace(
+            jitter=info.jitter
+        )
+
     @property
     def _on_failure(self) -> OnFailure:
         return "raise"
@@ -143,7 +160,8 @@ class Posterior(Module):
 
 
 @jax.jit
-def _mean(post: Posterior, X: PyTree) -> Array:
+def latent_mean(post: Posterior, X: PyTree) -> Array:
+    """`post(X)` on checked inputs."""
     residual = outputs(post.expansion, X)
     return mean_at(post.mean, X, residual.shape[1:]) + residual
 
@@ -152,7 +170,7 @@ def _mean(post: Posterior, X: PyTree) -> Array:
 def _mean_and_variance(
     post: Posterior, X: PyTree, noise: Array | float
 ) -> tuple[tuple[Array, Array], Info | None]:
-    mean, (variance, info) = _mean(post, X), post._variance(X, noise)
+    mean, (variance, info) = latent_mean(post, X), post._variance(X, noise)
     variance = jnp.maximum(variance, 0) + noise
     return (mean, jnp.broadcast_to(by_row(variance, mean), mean.shape)), info
 
@@ -168,19 +186,7 @@ def _covariance(post: Posterior, X: PyTree, noise: Array | float) -> tuple[Array
 def _sample(
     post: Posterior, X: PyTree, noise: Array | float, key: Array, n_samples: int
 ) -> tuple[Array, Info]:
-    mean, prior_variance = _mean(post, X), post.kernel.variances(X)
-    C, solved = _covariance(post, X, noise)
-    if C.ndim == 2:
-        draws, info = draw(mean, C, prior_variance, key, n_samples)
-    else:
-        each = jax.vmap(
-            lambda mean, C, key: draw(mean, C, prior_variance, key, n_samples), (1, 0, 0)
-        )
-        draws, infos = each(mean, C, jax.random.split(key, len(C)))
-        draws, info = jnp.moveaxis(draws, 0, -1), jax.tree.map(jnp.max, infos)
-    return draws, info if solved is None else solved.require(info.ok, info.code).replace(
-        jitter=info.jitter
-    )
+    return post._draws(X, noise, key, n_samples)
 
 
 @jax.jit(static_argnames="n_features")

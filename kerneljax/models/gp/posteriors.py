@@ -26,6 +26,7 @@ from kerneljax.features.fourier import draw_features
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.cg import lengths
+from kerneljax.linalg.cholesky import solve_with
 from kerneljax.linalg.iterative import CG, Iterations, column_products, multiply
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.random import normal
@@ -41,7 +42,7 @@ from kerneljax.models.regression import system
 _BUDGET = 2**23
 
 
-class _KernelPosterior(Posterior):
+class KernelPosterior(Posterior):
     """One whose mean is a kernel expansion."""
 
     expansion: KernelExpansion  # pyright: ignore
@@ -79,7 +80,7 @@ class _KernelPosterior(Posterior):
         return SampledFunction(f, self.mean, phi.replace(parts=self.parts), weights)
 
 
-class _ExactPosterior(_KernelPosterior):
+class _ExactPosterior(KernelPosterior):
     whitener: PyTree = data()
     # 1 for each fitted row and 0 for a masked one; NaN if the fit failed.
     kept: Array = data()
@@ -174,8 +175,7 @@ class CholeskyPosterior(_ExactPosterior):
         return prior - products(coarse_x, coarse_B) - small, error
 
     def _solve(self, B: Array) -> tuple[Array, Info]:
-        whitened, transposed = jax.vjp(self.whitener.whiten, B)
-        return transposed(whitened)[0], self.info
+        return solve_with(self.whitener, B), self.info
 
 
 def _diagonal(C: Array) -> Array:
@@ -228,7 +228,7 @@ class IterativePosterior(_ExactPosterior):
         return self._inverse().solve(B)
 
 
-class InducingPosterior(_KernelPosterior):
+class InducingPosterior(KernelPosterior):
     """One that knows the data only through the function's values `u` at inducing points.
 
     Attributes:

@@ -27,6 +27,7 @@ from kerneljax.kernels.base import DataScale
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.linalg.roots import Root, triangular_dot
+from kerneljax.models.classifier import largest
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.inducing import InducingModel, in_data_units
 from kerneljax.models.gp.mean import captured, mean_at
@@ -68,8 +69,7 @@ class VariationalPosterior(InducingPosterior):
 
     def predict_index(self, X: Any) -> Array:
         """The position in `classes` of the likeliest, or -1 after a failed fit. Traceable."""
-        p = self.predict_proba(X)
-        return jnp.where(jnp.isnan(p).any(axis=1), -1, p.argmax(axis=1))
+        return largest(self.predict_proba(X))
 
     def predict_class(self, X: Any) -> np.ndarray:
         """The likeliest label."""

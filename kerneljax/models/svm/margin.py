@@ -50,6 +50,10 @@ class MarginClassifier(Module):
     ) -> Any:
         """The machines as one function with an `info`, from checked inputs."""
 
+    def classifier(self, function: Any, scheme: Scheme, classes: tuple[Any, ...]) -> Classifier:
+        """What `fit` returns for the machines that `train` found."""
+        return Classifier(function, scheme, classes)
+
     def labels(self, X: Any, y: Any, *, mask: Any = None, classes: Any = None) -> Labels:
         """`y`, checked and encoded. `fit` and `loss` take the result as `y`, under `jit` too."""
         return _labels(self, y, as_rows(X, mask=mask), mask, classes)
@@ -77,7 +81,7 @@ class MarginClassifier(Module):
         function = self.train(rows, labels.numbered(), weights, scheme, start)
         if rows.columns is not None:
             function = function.replace(columns=rows.columns)
-        f = Classifier(function, scheme, labels.classes)
+        f = self.classifier(function, scheme, labels.classes)
         return f.info.deliver(f, on_failure_of(self))
 
     def loss(
@@ -94,7 +98,8 @@ class MarginClassifier(Module):
     ) -> Any:
         """The cross-validated mean of `log(1 + exp(-2 y f(x)))`, over rows and their machines.
 
-        `folds` and `key` are as for `cross_validate`.
+        For `KernelLogistic` it is that of `-log p(y | x)`. `folds` and `key` are as for
+        `cross_validate`.
         """
         _, labels, weights = _checked(self, X, y, sample_weight, mask, classes)
         model = self.replace(class_weight=None, classes=None)  # the labels and weights hold them

@@ -1,0 +1,1 @@
+"""The logistic and softmax losses, and the Newton solver that minimises them."""
