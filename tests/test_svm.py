@@ -323,3 +323,21 @@ def test_unscaled_california_housing(dataset):
         f = kj.SVR(kj.RBF.from_gamma(gamma), C).fit(X, y)
         assert f.info.ok
     close(f(X[:99]), svm.SVR(gamma=gamma, C=C).fit(X, y).predict(X[:99]), 1e-3)
+
+
+def test_a_float32_gradient_is_one_from_nearby_or_is_refused():
+    x = normal(400, seed=5).astype("float32")
+    y = np.sin(2 * x) + 0.5 * normal(400, seed=6) > 0
+
+    def output(lengthscale, C):
+        f = kj.SVC(kj.RBF(lengthscale), C).fit(x, y)
+        return f(np.array([0.3, 1.1])).sum(), f.info
+
+    slope = jax.jit(jax.grad(output, has_aux=True))
+    nearby = [slope(0.8 * (1 + change), 100.0)[0] for change in (-3e-3, -1e-3, 0, 1e-3, 3e-3)]
+    with jax.enable_x64(False):
+        (single, info), (refused, report) = slope(0.8, 100.0), slope(0.8, 1000.0)
+    assert info.ok
+    close(single, np.clip(single, min(nearby), max(nearby)), 0.03)
+    assert np.isnan(refused)
+    assert report.status == kj.Status.CANCELLATION

@@ -19,6 +19,8 @@ from kerneljax.linalg.qp.steps import Block
 # The largest estimated rounding of the outputs, relative to their unit, that is still handed out.
 # The true error is about three times the estimate among the points, and more far from them.
 _TRUSTED_ERROR = 5e-3
+# The same for a derivative, which also needs to know which points lie on the margin.
+_TRUSTED_FOR_DERIVATIVES = 5e-4
 # Under a hard margin, weights this large mean a margin under 1/200 of the points' length.
 _RUNAWAY = 1e5
 
@@ -233,7 +235,9 @@ def _descend_caching(dual: Dual, plan: Plan, state: _State) -> tuple[_State, _Ve
     return finish(dual, (plan.tol, plan.aim, plan.max_steps), state)
 
 
-def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array, Info]:
+def decompose(
+    dual: Dual, plan: Plan, start: Array | None, is_differentiated: Array
+) -> tuple[Array, Array, Info]:
     """The weights, their residual `targets - K w` and the report. `start` must be feasible."""
     n, residual = len(dual.targets), dual.targets
     if start is not None:
@@ -248,7 +252,7 @@ def decompose(dual: Dual, plan: Plan, start: Array | None) -> tuple[Array, Array
     converged = verdict.gap <= verdict.tol
     # Each term of K w is rounded on its own, so their errors add in squares.
     error = epsilon() * jnp.linalg.norm(_effects(dual, state.w) / dual.unit)
-    is_trusted = error <= _TRUSTED_ERROR
+    is_trusted = error <= jnp.where(is_differentiated, _TRUSTED_FOR_DERIVATIVES, _TRUSTED_ERROR)
     is_finite = jnp.isfinite(state.residual + by_row(dual.diagonal, w) + state.w)
     info = (
         Info.of(steps=state.steps, residual=jnp.maximum(verdict.gap, 0))

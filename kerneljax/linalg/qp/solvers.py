@@ -83,10 +83,12 @@ class DualSolver(Limits):
         # Small targets would meet an absolute tolerance before the first step.
         unit = jnp.minimum(fixed.unit, 1)
         # A derivative depends on exactly which weights are free, which a loose gap leaves open.
-        aim = jnp.where(is_differentiated(dual) > 0, jnp.minimum(tol, _DERIVATIVE_GAP), tol)
+        is_exacting = is_differentiated(dual) > 0
+        aim = jnp.where(is_exacting, jnp.minimum(tol, _DERIVATIVE_GAP), tol)
         tile = _tile_shape(n, size)
         plan = Plan(self.improve, tol * unit, aim * unit, max_steps, size, tile, _is_large(n))
-        w, residual, info = decompose(fixed, _with_cache(plan, fixed, self.cache_bytes), start)
+        plan = _with_cache(plan, fixed, self.cache_bytes)
+        w, residual, info = decompose(fixed, plan, start, is_exacting)
         return *with_derivatives(dual, w, residual), info
 
 

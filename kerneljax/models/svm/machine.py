@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, is_traced, n_rows, weighted_mean
+from kerneljax.core.arrays import float_dtype, is_single, is_traced, n_rows, weighted_mean
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Constraint, data
 from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights
@@ -174,7 +174,7 @@ class CostSpace(MachineSpace):
         return self.unit() / self.data_scale()._replace(X=X).mean_diagonal(model.kernel)
 
     def _ceiling(self, model: Any) -> Array:
-        return 2e4 * self._natural(model) / jnp.linalg.norm(self.weights)
+        return (4e3 if is_single() else 2e4) * self._natural(model) / jnp.linalg.norm(self.weights)
 
     def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any:
         model = super().scaled(model, reach, keep_noise)
