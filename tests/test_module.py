@@ -174,3 +174,20 @@ def test_a_function_inside_a_network_is_not_stale():
     assert k.pair(1, 1) == 4
     state["scale"] = 3.0
     assert k.pair(1, 1) == 9
+
+
+def test_a_network_may_have_an_activation_that_closes_over_an_array():
+    X, slope = normal(5, 2), jnp.array(0.7)
+    mlp = eqx.nn.MLP(2, 2, 3, 1, activation=lambda x: jnp.tanh(slope * x), key=KEY)
+    close(kj.RBF(0.4).warp(mlp)(X), kj.RBF(0.4)(jax.vmap(mlp)(X)))
+
+
+def test_a_fitted_function_of_items_takes_longer_ones():
+    rate, power = np.array([0.5]), 1
+    mean = lambda item: (rate * jnp.sum(item.symbols > 0) ** power)[0]
+    post = kj.GP(kj.Spectrum(2), mean=mean).condition(kj.encode_strings(["ab", "abc"]), [1, 2])
+    rate[:] = 9
+    close(post.predict(kj.encode_strings(["z" * 20, "z"])), [10.0, 0.5])
+    power = 2
+    with pytest.raises(ValueError, match="has changed since it was fitted"):
+        post.predict(kj.encode_strings(["z" * 30]))

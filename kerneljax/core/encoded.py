@@ -1,7 +1,7 @@
 """Inputs that are not vectors, as padded arrays."""
 
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ class Encoded(Module):
     Further axes are padded with zeros, each batch to its own width. Leaves are floats, so that
     `jax.grad` takes a fitted model that holds them.
     """
+
+    is_padded: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return n_rows(self)

@@ -10,7 +10,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -19,6 +19,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
 from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import PyTree
 
+from kerneljax.core.arrays import is_traced
 from kerneljax.core.closures import hoisted
 from kerneljax.core.mesh import as_varying, has_mesh, retyped, varying_axes
 
@@ -44,7 +45,10 @@ class Foreign(eqx.Module):
     def unwrap(self) -> Any:
         """The module as it was given, with the present values of its arrays."""
         rest = jax.tree.unflatten(self.structure, self.others)
-        return eqx.combine(self.arrays, rest, is_leaf=_is_closure)
+        # The module may index its own arrays, and must not take a function's constants for them.
+        hide = lambda f: (lambda *a, **k: f(*a, **k)) if isinstance(f, Captured) else f  # noqa: E731
+        arrays = jax.tree.map(hide, self.arrays, is_leaf=_is_closure)
+        return eqx.combine(arrays, rest, is_leaf=_is_closure)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.unwrap()(*args, **kwargs)
@@ -143,20 +147,40 @@ class Closure(eqx.Module):
 
 
 class Captured(eqx.Module):
-    """A `Closure` after `capture`: one trace for each kind of call that was made to it."""
+    """A `Closure` after `capture`: one trace for each kind of call that was made to it.
+
+    A function of padded items is kept as `function` too, since a later batch may be wider.
+    """
 
     traces: tuple[Callable[..., Any], ...]
     signatures: tuple[Hashable, ...] = eqx.field(static=True)
     name: str = eqx.field(static=True)
+    function: Callable[..., Any] | None = eqx.field(static=True, default=None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, signature = _split_call(args, kwargs)
-        if signature not in self.signatures:
+        if signature in self.signatures:
+            return self.traces[self.signatures.index(signature)](*arrays)
+        if self.function is None or (traced := self._retraced(args, kwargs)) is None:
             raise ValueError(
                 f"The function {self.name} was fitted on points of another shape or dtype than "
                 f"{[jax.typeof(array) for array in arrays]}. To accept both, make it a kj.Module."
             )
-        return self.traces[self.signatures.index(signature)](*arrays)
+        return traced(*arrays)
+
+    def _retraced(self, args: tuple, kwargs: dict) -> Traced | None:
+        """A trace for new shapes with the constants as they were fitted, if those still apply."""
+        (arrays, (structure, kinds)), fitted = _split_call(args, kwargs), self.traces[0]
+        old_structure, old_kinds = cast(tuple, self.signatures[0])
+        if structure != old_structure or len(kinds) != len(arrays) or type(fitted) is not Traced:
+            return None
+        call = _on_arrays(self.function, args, kwargs)
+        again = _meshless(call, *(jax.ShapeDtypeStruct(*kind) for kind in old_kinds))
+        new = _meshless(call, *arrays)
+        if again.program != fitted.program:
+            raise ValueError(f"The function {self.name} has changed since it was fitted.")
+        is_same = _by_value(again.constants) == _by_value(new.constants)
+        return Traced(fitted.constants, new.program) if is_same else None
 
     def __repr__(self) -> str:
         return self.name
@@ -168,29 +192,48 @@ def capture(tree: T, use: Callable[[T], Any]) -> T:
     calls: dict[int, dict] = {i: {} for i, node in enumerate(nodes) if isinstance(node, Closure)}
     if not calls:
         return tree
+    kept = {}
 
     def recorder(i: int) -> Closure:
         def record(*args: Any, **kwargs: Any) -> Any:
             arrays, signature = _split_call(args, kwargs)
             if signature not in calls[i]:
-                rest = eqx.filter((args, kwargs), _is_jax_array, inverse=True)
-                layout = jax.tree.structure(eqx.filter((args, kwargs), _is_jax_array))
-                function = nodes[i].function
-
-                def call(*arrays: Any) -> Any:
-                    given, named = eqx.combine(jax.tree.unflatten(layout, arrays), rest)
-                    return function(*given, **named)
-
-                calls[i][signature] = _trace_for_any_mesh(call, arrays)
+                call = _on_arrays(nodes[i].function, args, kwargs)
+                calls[i][signature] = traced = _trace_for_any_mesh(call, arrays)
+                if _has_padding(args) and not is_traced(traced):
+                    kept[i] = nodes[i].function
             return retyped(calls[i][signature])(*arrays)
 
         return Closure(record)
 
     recording = [recorder(i) if i in calls else node for i, node in enumerate(nodes)]
     jax.eval_shape(lambda: use(jax.tree.unflatten(structure, recording)))
-    for i, traces in calls.items():
-        nodes[i] = Captured(retyped(tuple(traces.values())), tuple(traces), repr(nodes[i]))
+    for i, own in calls.items():
+        nodes[i] = Captured(retyped(tuple(own.values())), tuple(own), repr(nodes[i]), kept.get(i))
     return jax.tree.unflatten(structure, nodes)
+
+
+def _has_padding(tree: PyTree) -> bool:
+    is_padded = lambda node: getattr(type(node), "is_padded", False)  # noqa: E731
+    return any(map(is_padded, jax.tree.leaves(tree, is_leaf=is_padded)))
+
+
+def _on_arrays(function: Any, args: tuple, kwargs: dict) -> Callable[..., Any]:
+    """`function` on arguments like these, as a function of their arrays alone."""
+    rest = eqx.filter((args, kwargs), _is_jax_array, inverse=True)
+    layout = jax.tree.structure(eqx.filter((args, kwargs), _is_jax_array))
+
+    def call(*arrays: Any) -> Any:
+        given, named = eqx.combine(jax.tree.unflatten(layout, arrays), rest)
+        return function(*given, **named)
+
+    return call
+
+
+def _meshless(function: Callable[..., Any], *args: Any) -> Traced:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+    with use_abstract_mesh(AbstractMesh((), ())):
+        return trace(function, *shapes)
 
 
 def _trace_for_any_mesh(function: Callable[..., Any], arrays: list[Any]) -> Callable[..., Any]:
@@ -198,18 +241,12 @@ def _trace_for_any_mesh(function: Callable[..., Any], arrays: list[Any]) -> Call
 
     It must mention no mesh, so arrays that lie on one become its arguments.
     """
-
-    def meshless(function: Callable[..., Any], *args: Any) -> Traced:
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
-        with use_abstract_mesh(AbstractMesh((), ())):
-            return trace(function, *shapes)
-
     # In the caller's own shard_map no other is opened, and the types are as they will be.
     is_manual = bool(get_abstract_mesh().manual_axes)
-    if not is_manual and not any(map(has_mesh, (traced := meshless(function, *arrays)).constants)):
+    if not is_manual and not any(map(has_mesh, (traced := _meshless(function, *arrays)).constants)):
         return traced
     held, rebuild = hoisted(function)
-    traced = (trace if is_manual else meshless)(
+    traced = (trace if is_manual else _meshless)(
         lambda held, *args: rebuild(held)(*args), as_varying(held, varying_axes(arrays)), *arrays
     )
     if not is_manual and any(map(has_mesh, traced.constants)):
