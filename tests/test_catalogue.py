@@ -248,7 +248,7 @@ def test_multiple_kernel_learning_is_sparse_and_optimal(machine):
         (lambda: kj.Fisher(lambda p, x: p * x, 1.0)(X), "must be a scalar for each point"),
         (lambda: kj.encode_derivatives(X, 3), "feature must be from 0 to 2"),
         (lambda: kj.WeightedSum([kj.RBF()], [1, 2]), "there are 1 kernels"),
-        (lambda: kj.KernelRidge(2 * kj.Derivative(kj.RBF())), "fit_intercept=False"),
+        (lambda: kj.KernelRidge(kj.Derivative(kj.RBF()), solver=kj.Falkon(9)), "fit_intercept=F"),
     ],
 )
 def test_bad_input_is_named(build, message):

@@ -1,5 +1,6 @@
 """The covariance of a function's values and derivatives."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,11 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row, float_dtype, is_float, is_traced
+from kerneljax.core.arrays import as_columns, by_row, float_dtype, is_float, is_traced, n_rows
 from kerneljax.core.encoded import Encoded, concatenate_rows, require
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import as_rows, as_values, check_cast_against
-from kerneljax.kernels.base import DataScale, Kernel, TileKernel, check_kernel_type, check_no_kink
+from kerneljax.kernels.base import (
+    DataScale,
+    Kernel,
+    TileKernel,
+    all_parts,
+    check_kernel_type,
+    check_no_kink,
+)
 from kerneljax.kernels.pairs import Pairs, Points, as_vectors
 
 
@@ -28,6 +36,17 @@ class Derivatives(Encoded):
         """What the rows stand for, for a function that treats each row of points alone."""
         values, slopes = jax.jvp(function, (self.points,), (self.direction,))
         return by_row(self.value, values) * values + slopes
+
+
+def levels(X: PyTree) -> Array:
+    """The constant function 1 at each row: zero where the row is a derivative."""
+    parts = jax.tree.leaves(X, is_leaf=lambda node: isinstance(node, Derivatives))
+    values = (part.value for part in parts if isinstance(part, Derivatives))
+    return math.prod(values, start=jnp.ones(n_rows(X), float_dtype()))
+
+
+def has_derivatives(kernel: Kernel) -> bool:
+    return any(isinstance(part, Derivative) for part in all_parts(kernel))
 
 
 def encode_derivatives(X: Any, feature: Any = None) -> Derivatives:

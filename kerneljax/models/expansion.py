@@ -15,6 +15,7 @@ from kerneljax.core.mesh import is_finite, on_any_mesh
 from kerneljax.core.module import Module, as_parameter
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.derivative import levels
 from kerneljax.linalg import tiles
 
 T = TypeVar("T")
@@ -61,6 +62,10 @@ class KernelExpansion(Module):
         """The predicted targets."""
         return self(X)
 
+    def offset(self, X: PyTree) -> Array:
+        """What the bias adds to the outputs at checked inputs."""
+        return self.bias
+
     def accept(self, X: Any) -> Rows:
         """Check new inputs against those that were fitted."""
         rows = as_rows(X)
@@ -83,6 +88,13 @@ class KernelExpansion(Module):
         return self.replace(X=take(self.X, kept), weights=self.weights[kept])
 
 
+class DerivativeExpansion(KernelExpansion):
+    """A regression on values and derivatives, whose bias shows in the values only."""
+
+    def offset(self, X: PyTree) -> Array:
+        return jnp.multiply.outer(levels(X), self.bias)
+
+
 def unless_overflowed(results: T, weights: Array) -> T:
     """Raise if concrete `results` are not finite, unless a failed fit left NaN in `weights`."""
     if is_traced((results, weights)) or all(is_finite(x).all() for x in jax.tree.leaves(results)):
@@ -96,10 +108,8 @@ def unless_overflowed(results: T, weights: Array) -> T:
 def evaluate(f: KernelExpansion, X: PyTree) -> Array:
     """`f(X)` on checked inputs."""
     # Fitted weights are large and cancel, which magnifies rounding in the kernel.
-    kernel = f.kernel
-    return (
-        tiles.matvec(kernel.strict_tile, kernel.points(X), kernel.points(f.X), f.weights) + f.bias
-    )
+    k = f.kernel
+    return tiles.matvec(k.strict_tile, k.points(X), k.points(f.X), f.weights) + f.offset(X)
 
 
 @jax.jit

@@ -17,8 +17,7 @@ from kerneljax.core.arrays import (
 from kerneljax.core.inputs import Rows, as_weights, shape_of
 from kerneljax.features.base import FeatureMap, feature_map
 from kerneljax.kernels.admission import admit
-from kerneljax.kernels.base import DataScale, Kernel, all_parts
-from kerneljax.kernels.derivative import Derivative
+from kerneljax.kernels.base import DataScale, Kernel
 from kerneljax.kernels.distance import spread_rows
 from kerneljax.linalg.cholesky import TRUSTED_ERROR, Cholesky
 from kerneljax.linalg.solver import Inverse, Solver, System
@@ -149,11 +148,3 @@ class RegressionSpace(SearchSpace):
     def check(self, model: Any) -> None:
         if self.rows.rounding is not None:
             admit(model.kernel, self.rows)
-
-
-def check_takes_intercept(kernel: Kernel) -> None:
-    if any(isinstance(part, Derivative) for part in all_parts(kernel)):
-        raise ValueError(
-            "An intercept would be added to the derivatives too. With a Derivative kernel, use "
-            "kj.GP, or kj.KernelRidge with fit_intercept=False."
-        )

@@ -23,18 +23,18 @@ from kerneljax.core.module import Module
 from kerneljax.features.base import FeatureMap
 from kerneljax.features.nystrom import NystromFeatures
 from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.derivative import has_derivatives, levels
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.solver import Inverse, Solver
 from kerneljax.models import falkon
-from kerneljax.models.expansion import KernelExpansion, evaluate
+from kerneljax.models.expansion import DerivativeExpansion, KernelExpansion, evaluate
 from kerneljax.models.falkon import Falkon
 from kerneljax.models.linear import FeatureExpansion, LinearFit, is_short_of_one, left_out, regress
 from kerneljax.models.regression import (
     RegressionSpace,
     admit_kernel,
     check_solver,
-    check_takes_intercept,
     explicit_features,
     invert,
     with_kernel,
@@ -68,8 +68,12 @@ class KernelRidge(Module):
     def validate(self) -> None:
         check_kernel_type(self.kernel)
         check_solver(self.solver)
-        if self.fit_intercept:
-            check_takes_intercept(self.kernel)
+        is_low_rank = isinstance(self.solver, Falkon) or explicit_features(self) is not None
+        if self.fit_intercept and is_low_rank and has_derivatives(self.kernel):
+            raise ValueError(
+                "A low-rank ridge would add its intercept to the derivatives too. With a "
+                "Derivative kernel, pass fit_intercept=False."
+            )
 
     @property
     def is_random(self) -> bool:
@@ -171,10 +175,11 @@ def _solve(
     ones = kept[:, None].astype(Y.dtype)
     if model.fit_intercept:
         # With u = A^-1 1, the best intercept is u.y / u.1. Centring first spares float32.
-        centre = jax.lax.stop_gradient(weighted_mean(Y, weights))
-        both, info = inverse.solve(jnp.concatenate([(Y - centre) * ones, ones], axis=1))
+        level = ones * levels(X)[:, None]
+        centre = jax.lax.stop_gradient(weighted_mean(Y, weights * level[:, 0]))
+        both, info = inverse.solve(jnp.concatenate([Y * ones - centre * level, level], axis=1))
         solution, u = both[:, :-1], both[:, -1:]
-        shift = solution.sum(axis=0) / u.sum()
+        shift = safe_divide(jnp.sum(solution * level, axis=0), jnp.sum(u * level))
         solution, bias = solution - u * shift, centre + shift
     else:
         solution, info = inverse.solve(Y * ones)
@@ -206,7 +211,8 @@ def _fit(
     shaped = solution.reshape(len(solution), *y.shape[1:]), bias.reshape(y.shape[1:])
     shaped = info.guard(shaped, model.solver.on_failure)
     if features is None:
-        return KernelExpansion(model.kernel, X, *shaped, info), info
+        kind = DerivativeExpansion if has_derivatives(model.kernel) else KernelExpansion
+        return kind(model.kernel, X, *shaped, info), info
     return FeatureExpansion(features, *shaped, take(X, slice(1)), info), info
 
 
@@ -218,18 +224,18 @@ def _leave_one_out(
     weights = jnp.ones(len(y), y.dtype) if weights is None else weights
     if isinstance(model.solver, Falkon):
         features = NystromFeatures(model.kernel, *model.solver.centres(X, weights, key))
-    is_alone = model.fit_intercept & (jnp.sum(weights != 0) == 1)
+    is_alone = model.fit_intercept & (jnp.sum(weights * levels(X) != 0) == 1) & (levels(X) != 0)
     if features is None:
         # The residual is w_i / P_ii, where P is A^-1 with the intercept projected out.
         fit = _solve(model, X, Y, weights, mask, key)
         errors, u, info = fit.weights, fit.inverse_ones, fit.info
-        divisor = fit.inverse.diagonal() - safe_divide(u * u, u.sum())
+        divisor = fit.inverse.diagonal() - safe_divide(u * u, jnp.sum(u * levels(X)))
     else:
         fit = _regress(model, features, X, Y, weights)
         errors, spread = left_out(features.bind(), fit, X, Y)
         leverages = weights * (spread + safe_divide(model.fit_intercept, weights.sum()))
         errors, divisor = errors if mask is None else errors * mask[:, None], 1 - leverages
-        info = fit.info.require(is_alone | is_short_of_one(leverages), Status.ILL_CONDITIONED)
+        info = fit.info.require(is_alone.any() | is_short_of_one(leverages), Status.ILL_CONDITIONED)
     residuals = safe_divide(errors, by_row(jnp.where(is_alone, 0, divisor), errors))
     loss = jnp.mean(weighted_mean(residuals**2, weights))
     results = info.guard((loss, y - residuals.reshape(y.shape)), model.solver.on_failure)

@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
+from kerneljax.core.arrays import take
 from kerneljax.linalg.tiles import Tile
 
 
@@ -27,6 +30,32 @@ class Dual(NamedTuple):
     epsilon: Array | None = None
     total: Array | None = None
     is_unbounded: Array | bool = False
+
+
+def without_bias(dual: Dual) -> Dual:
+    """The problem with no equality, for a finite box and an `epsilon`. It has two more weights.
+
+    Their kernel is zero, and they take up the sum at no cost, which holds the bias at zero.
+    """
+    n, room = len(dual.targets), 2 * jnp.sum(dual.upper - dual.lower)
+    points = take(dual.points, np.r_[:n, 0, 0]), (jnp.arange(n + 2) < n).astype(room.dtype)
+    return dual._replace(
+        tile=Partial(_switched, dual.tile),
+        points=points,
+        diagonal=jnp.pad(dual.diagonal, (0, 2)),
+        targets=jnp.append(dual.targets, jnp.array([1, -1]) * dual.epsilon),
+        lower=jnp.append(dual.lower, jnp.array([0, -1]) * room),
+        upper=jnp.append(dual.upper, jnp.array([1, 0]) * room),
+    )
+
+
+def balanced(w: Array) -> Array:
+    """Weights with the two that `without_bias` adds."""
+    return jnp.append(w, jnp.stack([jnp.maximum(-w.sum(), 0), jnp.minimum(-w.sum(), 0)]))
+
+
+def _switched(tile: Tile, a: PyTree, b: PyTree, same: Array | bool = False) -> Array:
+    return a[1][:, None] * tile(a[0], b[0], same=same) * b[1]
 
 
 def slopes(

@@ -6,16 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import robust_moments, safe_sqrt
+from kerneljax.core.arrays import robust_moments, safe_sqrt, weighted_mean
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import as_rows, as_values, as_weights
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
+from kerneljax.kernels.derivative import has_derivatives, levels
+from kerneljax.kernels.pairs import Points
+from kerneljax.linalg.qp.problem import balanced, without_bias
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
-from kerneljax.models.expansion import KernelExpansion
-from kerneljax.models.regression import check_takes_intercept
+from kerneljax.models.expansion import DerivativeExpansion, KernelExpansion
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.origin import centre_of, measured_from
 from kerneljax.optimize.cross_validation import cross_validate
@@ -40,7 +42,6 @@ class SVR(Module):
 
     def validate(self) -> None:
         machine.check_parts(self.kernel, self.solver)
-        check_takes_intercept(self.kernel)
 
     def fit(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, start: Any = None
@@ -102,6 +103,19 @@ def _tamed(y: Array, unit: Array, costs: Array, diagonal: Array, epsilon: Array)
     return jnp.where(jnp.isfinite(y) & (jnp.abs(y) > limit), jnp.sign(y) * limit, y)
 
 
+def _solve_with_derivatives(
+    model: SVR, points: Points, y: Array, weights: Array, start: Array | None
+) -> tuple[Array, Array, Info]:
+    """The dual's bias would shift derivatives too, so the values' mean takes its place."""
+    level, costs = levels(points.inputs), model.C * weights
+    mean = weighted_mean(y, weights * level)
+    targets = y - mean * level
+    unit = _centre_and_spread(targets, weights)[1]
+    dual = machine.dual_of(model.kernel, points, targets, -costs, costs, unit, model.epsilon)
+    w, _, info = model.solver.solve(without_bias(dual), None if start is None else balanced(start))
+    return w[:-2], mean, info
+
+
 @jax.jit
 def _fit(
     model: SVR, X: PyTree, y: Array, weights: Array | None, start: Array | None
@@ -112,6 +126,8 @@ def _fit(
 
     def solve(output: tuple[Array, Array | None]) -> tuple[Array, Array, Info]:
         y, start = output
+        if has_derivatives(model.kernel):
+            return _solve_with_derivatives(model, points, y, weights, start)
         # Centring spares float32.
         centre, unit = _centre_and_spread(y, weights)
         targets = _tamed(y - centre, unit, costs, model.kernel.diagonal(points), model.epsilon)
@@ -126,4 +142,6 @@ def _fit(
         w, info = w.T, machine.worst(infos)
     info = info.replace(code=jnp.where(jnp.any(weights > 0), info.code, Status.TOO_FEW_ROWS.value))
     w, bias = info.guard((w, bias), model.solver.on_failure)
+    if has_derivatives(model.kernel):
+        return DerivativeExpansion(model.kernel, X, w, bias, info), info
     return machine.fitted(model.kernel, X, middle, w, bias, info), info
