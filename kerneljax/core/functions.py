@@ -7,21 +7,20 @@ by structure, so that an equal program finds the code that is already compiled.
 """
 
 import inspect
-import os
-import weakref
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
 from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import PyTree
 
 from kerneljax.core.arrays import is_traced
 from kerneljax.core.closures import hoisted
 from kerneljax.core.mesh import as_varying, has_mesh, retyped, varying_axes
+from kerneljax.core.programs import Traced, by_value, trace
 
 T = TypeVar("T")
 
@@ -44,11 +43,14 @@ class Foreign(eqx.Module):
 
     def unwrap(self) -> Any:
         """The module as it was given, with the present values of its arrays."""
-        rest = jax.tree.unflatten(self.structure, self.others)
         # The module may index its own arrays, and must not take a function's constants for them.
         hide = lambda f: (lambda *a, **k: f(*a, **k)) if isinstance(f, Captured) else f  # noqa: E731
-        arrays = jax.tree.map(hide, self.arrays, is_leaf=_is_closure)
-        return eqx.combine(arrays, rest, is_leaf=_is_closure)
+        return jax.tree.map(hide, self.whole(), is_leaf=_is_closure)
+
+    def whole(self) -> Any:
+        """The inverse of `wrap`."""
+        rest = jax.tree.unflatten(self.structure, self.others)
+        return eqx.combine(self.arrays, rest, is_leaf=_is_closure)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.unwrap()(*args, **kwargs)
@@ -76,64 +78,6 @@ def _is_closure(node: Any) -> bool:
     return isinstance(node, Closure | Captured)
 
 
-class Program:
-    """A jaxpr that equals any other of the same structure."""
-
-    def __init__(self, closed: ClosedJaxpr, outputs: Any, origin: Hashable) -> None:
-        self.jaxpr, self.outputs = closed.jaxpr, outputs
-        self._key = (_fingerprint(closed.jaxpr), outputs, origin)
-        self._hash = hash(self._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._key == other._key
-
-
-class Traced(eqx.Module):
-    """A function as it stood when traced, for arguments of one shape."""
-
-    constants: list[Any]
-    program: Program = eqx.field(static=True)
-
-    def __call__(self, *args: Any) -> Any:
-        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))  # pyright: ignore
-        return jax.tree.unflatten(self.program.outputs, leaves)
-
-
-def trace(function: Callable[..., Any], *args: Any) -> Traced:
-    """Trace `function` for arguments shaped like `args`."""
-    # JAX caches traces by function, so a new lambda is what makes this one fresh.
-    closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    origin = getattr(function, "__code__", None)
-    if _fingerprint(closed.jaxpr).has_users_rule:
-        origin = origin, _pullback_fingerprint(closed)
-    return Traced(constants, Program(closed, jax.tree.structure(outputs), origin))
-
-
-def _pullback_fingerprint(closed: ClosedJaxpr) -> Hashable:
-    """What tells apart two programs that differ only in their custom derivative rules."""
-    shapes = [
-        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype)
-        for v in (*closed.jaxpr.constvars, *closed.jaxpr.invars)
-    ]  # pyright: ignore
-
-    def gradient(*inputs: Any) -> Any:
-        def total(inputs: Any) -> Any:
-            n = len(closed.consts)
-            outputs = jax.core.eval_jaxpr(closed.jaxpr, inputs[:n], *inputs[n:])  # pyright: ignore
-            return sum((x.sum() for x in outputs if eqx.is_inexact_array(x)), 0.0)
-
-        return jax.grad(total, allow_int=True)(inputs)
-
-    try:
-        return _by_value(jax.make_jaxpr(gradient)(*shapes))
-    except (ValueError, TypeError, NotImplementedError):  # it has no gradient, or a traced rule
-        return object()
-
-
 class Closure(eqx.Module):
     """A Python function held by a module, to be traced at each use."""
 
@@ -149,7 +93,8 @@ class Closure(eqx.Module):
 class Captured(eqx.Module):
     """A `Closure` after `capture`: one trace for each kind of call that was made to it.
 
-    A function of padded items is kept as `function` too, since a later batch may be wider.
+    The `function` itself is kept if it can be pickled by name, or takes padded items, since a
+    later batch of those may be wider. Any other would make an equal closure compile anew.
     """
 
     traces: tuple[Callable[..., Any], ...]
@@ -179,8 +124,25 @@ class Captured(eqx.Module):
         new = _meshless(call, *arrays)
         if again.program != fitted.program:
             raise ValueError(f"The function {self.name} has changed since it was fitted.")
-        is_same = _by_value(again.constants) == _by_value(new.constants)
+        is_same = by_value(again.constants) == by_value(new.constants)
         return Traced(fitted.constants, new.program) if is_same else None
+
+    def calls(self) -> list[tuple[tuple, dict]]:
+        """Arguments of each kind that it was traced for, filled with arbitrary fixed numbers."""
+
+        def filled(kind: Any) -> Any:
+            if not (isinstance(kind, tuple) and len(kind) == 2 and isinstance(kind[1], np.dtype)):
+                return kind
+            values = 0.5 + 0.4 * np.sin(1.0 + np.arange(math.prod(kind[0])))
+            return jax.numpy.asarray(values.reshape(kind[0]).astype(kind[1]))
+
+        signatures = cast(list[tuple], self.signatures)
+        return [jax.tree.unflatten(layout, map(filled, kinds)) for layout, kinds in signatures]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.function is None:
+            return super().__reduce_ex__(protocol)
+        return recaptured, (Closure(self.function), self.calls(), jax.tree.leaves(self))
 
     def __repr__(self) -> str:
         return self.name
@@ -200,7 +162,7 @@ def capture(tree: T, use: Callable[[T], Any]) -> T:
             if signature not in calls[i]:
                 call = _on_arrays(nodes[i].function, args, kwargs)
                 calls[i][signature] = traced = _trace_for_any_mesh(call, arrays)
-                if _has_padding(args) and not is_traced(traced):
+                if (_has_padding(args) or _has_name(nodes[i].function)) and not is_traced(traced):
                     kept[i] = nodes[i].function
             return retyped(calls[i][signature])(*arrays)
 
@@ -211,6 +173,18 @@ def capture(tree: T, use: Callable[[T], Any]) -> T:
     for i, own in calls.items():
         nodes[i] = Captured(retyped(tuple(own.values())), tuple(own), repr(nodes[i]), kept.get(i))
     return jax.tree.unflatten(structure, nodes)
+
+
+def recaptured(function: Closure | Captured, calls: list, constants: list[Any]) -> Captured:
+    """`function` as traced for `calls`, with the arrays that it once closed over if they fit."""
+    captured = cast(Captured, capture(function, lambda f: [f(*a, **k) for a, k in calls]))
+    own, structure = jax.tree.flatten(captured)
+    fit = list(map(np.shape, own)) == list(map(np.shape, constants))
+    return jax.tree.unflatten(structure, constants) if fit else captured
+
+
+def _has_name(function: Any) -> bool:
+    return inspect.isfunction(function) and "<" not in function.__qualname__
 
 
 def _has_padding(tree: PyTree) -> bool:
@@ -267,64 +241,5 @@ def _is_jax_array(leaf: Any) -> bool:
 
 def _split_call(args: tuple, kwargs: dict) -> tuple[list[Any], Hashable]:
     leaves, structure = jax.tree.flatten((args, kwargs))
-    kinds = tuple((x.shape, x.dtype) if _is_jax_array(x) else _by_value(x) for x in leaves)
+    kinds = tuple((x.shape, x.dtype) if _is_jax_array(x) else by_value(x) for x in leaves)
     return [leaf for leaf in leaves if _is_jax_array(leaf)], (structure, kinds)
-
-
-class _Fingerprint(frozenset):
-    """A one-element set around a nested tuple: unlike the tuple, it caches its hash."""
-
-    has_users_rule = False
-
-
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
-)
-
-
-_fingerprints: weakref.WeakKeyDictionary[Any, _Fingerprint] = weakref.WeakKeyDictionary()
-
-
-def _fingerprint(jaxpr: Jaxpr) -> _Fingerprint:
-    if jaxpr in _fingerprints:
-        return _fingerprints[jaxpr]
-    numbers: dict[Any, int] = {}
-
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, Literal):
-            return _by_value(np.asarray(atom.val)), atom.aval
-        return numbers.setdefault(atom, len(numbers)), atom.aval
-
-    lines: list[Hashable] = [tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
-    has_users_rule = any(_fingerprint(inner).has_users_rule for inner in subjaxprs(jaxpr))
-    for equation in jaxpr.eqns:
-        parameters = equation.params.items()
-        if equation.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
-            # Their rules are new objects at every trace; the primal and its source identify them.
-            parameters = [
-                (key, (value, value.jaxpr.debug_info.func_src_info))
-                for key, value in parameters
-                if isinstance(value, ClosedJaxpr)
-            ]
-            sources = [source for _, (_, source) in parameters]
-            has_users_rule |= not all(any(p in s for p in _LIBRARIES) for s in sources)
-        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
-        lines.append((equation.primitive, atoms, _by_value(list(parameters))))
-    lines.append(tuple(map(name, jaxpr.outvars)))
-    _fingerprints[jaxpr] = fingerprint = _Fingerprint([tuple(lines)])
-    fingerprint.has_users_rule = has_users_rule
-    return fingerprint
-
-
-def _by_value(value: Any) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        return _fingerprint(value.jaxpr), _by_value(value.consts)
-    if isinstance(value, Jaxpr):
-        return _fingerprint(value)
-    if isinstance(value, tuple | list):
-        return tuple(map(_by_value, value))
-    if eqx.is_array(value):
-        is_key = jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(value) if is_key else value)
-        return array.shape, array.dtype, array.tobytes()
-    return value if isinstance(value, Hashable) else object()

@@ -11,9 +11,9 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import as_columns, by_row, float_dtype, n_rows, take, weighted_mean
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
-from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import as_rows, as_values, as_weights
 from kerneljax.core.module import Module
+from kerneljax.core.programs import Traced, trace
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
 from kerneljax.optimize.folds import Folds, as_folds

@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, float_dtype, safe_divide
 from kerneljax.core.failure import Status
-from kerneljax.core.functions import Traced, trace
+from kerneljax.core.programs import Traced, trace
 
 RUNNING = -1
 

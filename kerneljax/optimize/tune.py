@@ -13,10 +13,10 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import USE_X64, is_single, is_traced, take
 from kerneljax.core.failure import ConvergenceWarning, Status
-from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import check_count
 from kerneljax.core.mesh import on_any_mesh
 from kerneljax.core.parameters import unconstrain
+from kerneljax.core.programs import Traced, trace
 from kerneljax.optimize.descent import Descent, Run, Theta
 from kerneljax.optimize.minimize import Result, conclude
 

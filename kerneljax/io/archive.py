@@ -1,0 +1,84 @@
+"""One `.npz` file for any kernel or model."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerneljax.core.arrays import is_single, is_traced
+from kerneljax.io.reader import NOTHING, Reader
+from kerneljax.io.writer import Writer
+
+FORMAT = 1
+_HEADER = "kerneljax"
+
+
+def save(path: str | os.PathLike[str], model: Any) -> None:
+    """Write a kernel, model, fitted result or any pytree of them to exactly `path`.
+
+    The file holds arrays and a description in JSON, and no code. An older file at `path` is
+    replaced only once the new one is whole.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     kj.save(f"{folder}/kernel.npz", 2.0 * kj.RBF(kj.fixed([1, 3])))
+    ...     kj.load(f"{folder}/kernel.npz")
+    Scaled(kernel=RBF(lengthscale=fixed([1, 3])), scale=2)
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the path first and then the model, but got {path!r} first.")
+    if is_traced(model):
+        raise TypeError("save needs concrete values, so it cannot run under jit, grad or vmap.")
+    writer = Writer()
+    header = {"format": FORMAT, "x64": not is_single(), "tree": writer.describe(model)}
+    entries = {f"array_{i}": array for i, array in enumerate(writer.arrays)}
+    entries[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.npz")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, **entries)  # pyright: ignore
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Read what `save` wrote. Nothing that the file names is imported or run.
+
+    Args:
+        like: supplies the code of custom classes, networks and functions; the values come from
+            the file. It is the kernel or unfitted model that holds them, or an object like the
+            saved one, and must match the file in types and shapes.
+    """
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            entries = dict(archive)
+        header = json.loads(entries[_HEADER].tobytes())
+        is_newer = header["format"] > FORMAT
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} was not written by kj.save, or is damaged or cut short."
+        ) from error
+    if is_newer:
+        raise ValueError(
+            f"{path} has format {header['format']}, but this kerneljax reads up to format "
+            f"{FORMAT}. Upgrade it."
+        )
+    try:
+        return Reader(entries, not header["x64"]).read(
+            header["tree"], NOTHING if like is None else like
+        )
+    except KeyError as error:
+        raise ValueError(
+            f"{path} names {error}, which this kerneljax does not have. The file is damaged, or "
+            "from a later release."
+        ) from error

@@ -1,0 +1,173 @@
+"""From a description back to a pytree. Whatever is code comes from the user's `like`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kerneljax.core.arrays import USE_X64, float_dtype, is_single
+from kerneljax.core.functions import Captured, Closure, Foreign, recaptured
+from kerneljax.core.module import Module
+from kerneljax.features.base import FeatureMap
+from kerneljax.io.classes import LABELS, SEQUENCES, children, field_names, name_of, own_classes
+from kerneljax.kernels.base import Kernel
+
+NOTHING: Any = object()
+# The fields that a fitted model takes over from its model, and in which a user's code can be.
+_SHARED = ("kernel", "features", "mean", "likelihood")
+
+
+class Reader:
+    """`like` is an object of the saved type, or else the kernel or model that was fitted."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], was_single: bool) -> None:
+        self.arrays, self.was_single = arrays, was_single
+        self._shared: dict[str, Any] = {}
+        self._used_shared = False
+
+    def read(self, tree: Any, like: Any) -> Any:
+        saved = own_classes().get(tree.get("class", "")) if isinstance(tree, dict) else None
+        is_model = saved is not None and not issubclass(saved, Kernel)
+        if not is_model or not isinstance(like, Module) or type(like) is saved:
+            return self._node(tree, like, "")
+        self._shared = _shared_parts(like)
+        result = self._node(tree, NOTHING, "")
+        if not self._used_shared:
+            raise _mismatch("", tree["class"], type(like).__name__)
+        return result
+
+    def _node(self, node: Any, like: Any, path: str) -> Any:
+        if not isinstance(node, dict):
+            return node
+        kind, value = next(iter(node.items()))
+        if kind in ("array", "numpy", "scalar"):
+            return self._array(kind, node, like, path)
+        if kind == "key":
+            return jax.random.wrap_key_data(self._node(node["data"], NOTHING, path), impl=value)
+        if kind in LABELS:
+            return LABELS[kind][2](value)
+        if kind in SEQUENCES:
+            return SEQUENCES[kind](self._items(value, like, path))
+        if kind == "dict":
+            items = {self._node(key, NOTHING, path): item for key, item in value}
+            likes = like if isinstance(like, dict) else {}
+            return {
+                k: self._node(v, likes.get(k, NOTHING), f"{path}.{k}") for k, v in items.items()
+            }
+        if kind == "class":
+            return self._record(own_classes()[value], node["fields"], like, path)
+        if kind == "foreign":
+            return Foreign.wrap(self._node(value, _plain(like), path))
+        return self._code(kind, node, like, path)
+
+    def _array(self, kind: str, node: dict, like: Any, path: str) -> Any:
+        array = self.arrays[f"array_{node[kind]}"].view(jnp.dtype(node["dtype"]))
+        array = array.reshape(node["shape"])
+        if like is not NOTHING and like is not None and getattr(like, "shape", ()) != array.shape:
+            found = f"shape {like.shape}" if eqx.is_array(like) else name_of(like)
+            raise _mismatch(path, f"an array of shape {array.shape}", found)
+        if kind != "array":
+            return array if kind == "numpy" else array[()]
+        if array.dtype == np.float64 and is_single():
+            raise ValueError(f"The file holds float64, which JAX would round to float32. {USE_X64}")
+        is_working = self.was_single and array.dtype == np.float32
+        return jnp.asarray(array, float_dtype() if is_working else None)
+
+    def _items(self, items: list, like: Any, path: str) -> list[Any]:
+        likes = list(like) if isinstance(like, tuple | list) else []
+        if len(likes) != len(items):
+            if any(isinstance(item, eqx.Module) for item in likes):
+                raise _mismatch(path, f"{len(items)} parts", len(likes))
+            likes = [NOTHING] * len(items)
+        return [self._node(item, likes[i], f"{path}.{i}") for i, item in enumerate(items)]
+
+    def _record(self, cls: Any, fields: dict, like: Any, path: str) -> Any:
+        """An instance made as JAX would make it, with no constructor run."""
+        if like is not NOTHING and like is not None and type(like) is not cls:
+            raise _mismatch(path, cls.__name__, type(like).__name__)
+        if set(fields) != set(names := field_names(cls) or ()):
+            raise ValueError(f"{cls.__name__} has the fields {names}, but the file {list(fields)}.")
+        values = {}
+        for name, field in fields.items():
+            own = getattr(like, name, NOTHING)
+            is_model = not issubclass(cls, Kernel) and isinstance(field, dict)
+            if own is NOTHING and is_model and name in self._shared and "array" not in field:
+                own, self._used_shared = self._shared[name], True
+            values[name] = self._node(field, own, f"{path}.{name}")
+        if issubclass(cls, tuple):
+            return cls(**values)
+        record = object.__new__(cls)
+        object.__setattr__(record, "__dict__", values)
+        return record
+
+    def _code(self, kind: str, node: dict, like: Any, path: str) -> Any:
+        """A class, function or object that is not ours."""
+        name = node[kind]
+        if like is NOTHING:
+            raise ValueError(
+                f"The file holds {name}{_at(path)}, whose code is not stored. Pass like=, with the "
+                "kernel or model that has it, or with an object like the one that was saved."
+            )
+        if kind == "function" and isinstance(like, Closure | Captured):
+            return self._function(node, like, path)
+        if kind == "closure" and isinstance(like, Closure | Captured) and repr(like) == name:
+            return like
+        if kind == "object" and name_of(like) == name:
+            return like
+        if kind == "custom" and type(like).__name__ == name:
+            return self._record(type(like), node["fields"], like, path)
+        if kind == "pytree" and type(like).__name__ == name:
+            likes, structure = children(like)
+            if list(likes) != list(parts := node["children"]):
+                raise _mismatch(path, list(parts), list(likes))
+            return jax.tree.unflatten(
+                structure, [self._node(parts[k], likes[k], path + k) for k in parts]
+            )
+        raise _mismatch(path, name, name_of(like))
+
+    def _function(self, node: dict, like: Closure | Captured, path: str) -> Captured:
+        constants, results = (self._node(node[k], NOTHING, path) for k in ("constants", "results"))
+        is_traced = isinstance(like, Captured)
+        calls = like.calls() if is_traced else self._node(node["calls"], NOTHING, path)
+        function = recaptured(like, calls, constants)
+        found = jax.tree.leaves([function(*args, **kwargs) for args, kwargs in calls])
+        if len(found) != len(results) or not all(map(self._agree, found, results)):
+            raise ValueError(
+                f"The function {like!r}{_at(path)} of like= gives other values than the one that "
+                "was saved."
+            )
+        return function
+
+    def _agree(self, found: Any, saved: Any) -> bool:
+        found, saved = np.asarray(found, float), np.asarray(saved, float)
+        room = (1e-4 if self.was_single else 1e-10) * np.abs(saved[np.isfinite(saved)]).max(
+            initial=0
+        )
+        return found.shape == saved.shape and np.allclose(found, saved, 0, room, equal_nan=True)
+
+
+def _shared_parts(like: Module) -> dict[str, Any]:
+    if isinstance(like, Kernel):
+        return {"kernel": like}
+    if isinstance(like, FeatureMap):
+        return {"features": like, "kernel": like.as_kernel()}
+    parts = {name: getattr(like, name) for name in _SHARED if name in like.__dataclass_fields__}
+    if hasattr(kernel := parts.get("kernel"), "features"):
+        parts["features"] = kernel.features  # pyright: ignore
+    inner = getattr(like, "model", None)
+    return (_shared_parts(inner) if isinstance(inner, Module) else {}) | parts
+
+
+def _plain(like: Any) -> Any:
+    return like.whole() if isinstance(like, Foreign) else like
+
+
+def _at(path: str) -> str:
+    return f" at {path.lstrip('.')}" if path else ""
+
+
+def _mismatch(path: str, saved: Any, given: Any) -> ValueError:
+    return ValueError(f"The file has {saved}{_at(path)}, but like= has {given}.")

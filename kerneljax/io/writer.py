@@ -1,0 +1,74 @@
+"""From a pytree to a description that JSON can hold, and a list of arrays."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kerneljax.core.functions import Captured, Closure, Foreign
+from kerneljax.core.mesh import on_host
+from kerneljax.io.classes import LABELS, SEQUENCES, children, field_names, name_of, own_classes
+
+
+class Writer:
+    """Describes each node as a plain value, or as a dict whose first key is its kind."""
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self._seen: dict[int, tuple[Any, dict]] = {}
+
+    def describe(self, node: Any) -> Any:
+        kind = type(node)
+        if node is None or kind in (bool, int, float, str):
+            return node
+        if eqx.is_array(node):
+            if id(node) not in self._seen:
+                self._seen[id(node)] = node, self._array(node)
+            return self._seen[id(node)][1]
+        if kind in SEQUENCES.values():
+            items = sorted(node) if kind is frozenset else node
+            return {kind.__name__: [self.describe(item) for item in items]}
+        if kind is dict:
+            return {"dict": [[self.describe(k), self.describe(v)] for k, v in node.items()]}
+        for name, (label_type, to_plain, _) in LABELS.items():
+            if isinstance(node, label_type):
+                return {name: to_plain(node)}
+        if kind is Foreign:
+            return {"foreign": self.describe(node.whole())}
+        if kind is Captured:
+            return self._function(node)
+        if kind is Closure:
+            return {"closure": name_of(node.function)}
+        is_ours = own_classes().get(kind.__name__) is kind
+        if not is_ours and jax.tree_util.all_leaves([node]):
+            return {"object": name_of(node)}
+        if is_ours or isinstance(node, eqx.Module):
+            names = field_names(kind) or ()
+            fields = {name: self.describe(getattr(node, name)) for name in names}
+            return {"class" if is_ours else "custom": kind.__name__, "fields": fields}
+        parts = {key: self.describe(child) for key, child in children(node)[0].items()}
+        return {"pytree": kind.__name__, "children": parts}
+
+    def _array(self, array: Any) -> dict[str, Any]:
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            data = self._array(jax.random.key_data(array))
+            return {"key": str(jax.random.key_impl(array)), "data": data}
+        values = on_host(array)
+        if values.dtype == object:
+            raise TypeError("An array of Python objects cannot be saved without pickle.")
+        # NumPy's own format does not know bfloat16.
+        self.arrays.append(
+            values.view(f"u{values.itemsize}") if values.dtype.kind == "V" else values
+        )
+        kind = "array" if isinstance(array, jax.Array) else "numpy"
+        kind = "scalar" if isinstance(array, np.generic) else kind
+        return {kind: len(self.arrays) - 1, "dtype": str(values.dtype), "shape": values.shape}
+
+    def _function(self, function: Captured) -> dict[str, Any]:
+        """No code is stored: only its arrays, and results by which to know it again."""
+        calls = function.calls()
+        results = jax.tree.leaves([function(*args, **kwargs) for args, kwargs in calls])
+        parts = {"calls": calls, "constants": jax.tree.leaves(function), "results": results}
+        return {"function": function.name} | {k: self.describe(v) for k, v in parts.items()}
