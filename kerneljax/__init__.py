@@ -1,6 +1,6 @@
 """Differentiable kernel methods and Gaussian processes in JAX."""
 
-from kerneljax import testing
+from kerneljax import plot, testing
 from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError, Status
 from kerneljax.core.fields import data, interval, positive, static
 from kerneljax.core.inputs import shard_rows
@@ -10,6 +10,7 @@ from kerneljax.features.base import FeatureMap
 from kerneljax.features.fourier import fourier_features
 from kerneljax.features.landmarks import inducing_points
 from kerneljax.features.nystrom import nystrom_features
+from kerneljax.io.archive import load, save
 from kerneljax.kernels.algebra import Custom, Product, Sum
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
 from kerneljax.kernels.derivative import Derivative, encode_derivatives, stack_gradients
@@ -200,6 +201,7 @@ __all__ = [
     "ksd",
     "ksd_test",
     "learn_kernel_weights",
+    "load",
     "mean_embedding",
     "median_distance",
     "minimize",
@@ -210,7 +212,9 @@ __all__ = [
     "natural_gradients",
     "nystrom_features",
     "parameter_table",
+    "plot",
     "positive",
+    "save",
     "shard_rows",
     "squared_distance",
     "stack_gradients",

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 from kerneljax.core.arrays import USE_X64, float_dtype, is_single, is_traced, nan_unless
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module, describe
+from kerneljax.core.progress import wait_for
 
 T = TypeVar("T")
 OnFailure = Literal["raise", "keep"]
@@ -143,8 +144,10 @@ class Info(Module):
 
     def deliver(self, result: T, on_failure: OnFailure = "raise") -> T:
         """Hand `result` to the user: raise instead if it failed and no transform is under way."""
-        if on_failure == "raise" and not is_traced((self, result)) and self.status != Status.OK:
-            raise NumericalError(self.message)
+        if on_failure == "raise" and not is_traced((self, result)):
+            wait_for(self.code)
+            if self.status != Status.OK:
+                raise NumericalError(self.message)
         return result
 
     def deliver_number(

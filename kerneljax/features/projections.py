@@ -4,13 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
-import scipy.linalg
 from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, float_dtype, inner
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
 from kerneljax.linalg.random import normal
+from kerneljax.linalg.special import hadamard
 
 # The largest Hadamard matrix that is multiplied by as it is.
 _RADIX = 64
@@ -82,7 +82,7 @@ def _lengths(key: Array, n: int, d: int) -> Array:
 def _hadamard(X: Array) -> Array:
     """The transform of the last axis, as a Kronecker product of small ones."""
     side = X.shape[-1]
-    H = jnp.asarray(scipy.linalg.hadamard(min(side, _RADIX)), X.dtype)
+    H = jnp.asarray(hadamard(min(side, _RADIX)), X.dtype)
     if side <= _RADIX:
         return dot(X, H)
     return _hadamard(dot(X.reshape(*X.shape[:-1], -1, _RADIX), H).mT).mT.reshape(X.shape)

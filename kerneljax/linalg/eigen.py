@@ -17,9 +17,9 @@ from jaxtyping import Array
 from kerneljax.core.arrays import dot, float_dtype, is_single, nan_unless, safe_divide
 from kerneljax.core.failure import Info, OnFailure, Status, check_on_failure
 from kerneljax.core.fields import static
-from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
+from kerneljax.core.programs import Traced, trace
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import cg, lanczos
 from kerneljax.linalg.cg import Operator

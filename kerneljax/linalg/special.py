@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from kerneljax.linalg.platform import tuning
@@ -38,3 +39,9 @@ def not_below_zero(x: Array) -> Array:
 
 
 not_below_zero.defjvps(lambda tangent, _value, _x: tangent)
+
+
+def hadamard(side: int) -> np.ndarray:
+    """Sylvester's matrix, for a power of two. SciPy's would double the time of our import."""
+    index = np.arange(side)
+    return np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from kerneljax.core import progress
 from kerneljax.core.arrays import is_single
 from kerneljax.linalg.platform import device_bytes, tuning
 
@@ -30,4 +31,4 @@ def in_threads(calls: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
             return jax.block_until_ready(call())
 
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(run, calls))
+        return list(progress.bar(pool.map(run, calls), total=len(calls), unit="task"))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from kerneljax.core import progress
 from kerneljax.core.arrays import (
     as_columns,
     dot,
@@ -267,7 +268,7 @@ def fit_from_host(
     size = max(1, solver.chunk_bytes // max(1, X[:1].nbytes))
 
     def chunks(check: bool = False) -> Iterator[tuple[PyTree, Array, Array]]:
-        for start in range(0, max(n, 1), size):
+        for start in progress.bar(range(0, max(n, 1), size), unit="chunk"):
             part, label = slice(start, start + size), f"[{start}:{min(start + size, n)}]"
             y, weights, mask = (None if v is None else v[part] for v in per_row.values())
             # Casting first spares the study of what the cast loses, which is needed only once.
@@ -299,8 +300,10 @@ def fit_from_host(
         problem = design.kernel, Z.values, kept, total, model.penalty
         B = _Preconditioner.of(*problem, jnp.asarray(noise), model.fit_intercept)
         state = _begin(solver, B.reduce(rhs))
-        while state.is_running:
-            state = _advance(solver, state, B.product(products, state))
+        with progress.bar(unit="step") as bar:
+            while state.is_running:
+                state = _advance(solver, state, B.product(products, state))
+                bar.update()
         return B, state
 
     B, state = attempt(_noises()[0])

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, float_dtype
+from kerneljax.linalg.special import hadamard
 from kerneljax.models.labels import Labels
 
 Method = str | tuple[tuple[int, ...], ...]
@@ -75,7 +75,7 @@ class Scheme:
         if k <= 6:  # every split of the classes
             return 2 * (np.arange(1, 2 ** (k - 1)) >> np.arange(k)[:, None] & 1) - 1
         # Any two rows of a Hadamard matrix differ in half their entries.
-        return scipy.linalg.hadamard(1 << (k - 1).bit_length())[:k, 1:]
+        return hadamard(1 << (k - 1).bit_length())[:k, 1:]
 
     def scores(self, outputs: Array) -> Array:
         """From the machines' outputs, `(m,)` for two classes and else `(m, classes)`."""

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
-from tqdm.auto import tqdm
 
+from kerneljax.core import progress
 from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, nan_unless, safe_divide
 from kerneljax.core.failure import Status
-from kerneljax.core.functions import Traced, trace
 from kerneljax.core.inputs import check_count, shape_of
+from kerneljax.core.programs import Traced, trace
 from kerneljax.core.rules import with_its_rule
 from kerneljax.optimize.steppers import LBFGS, RUNNING, Evaluation, Optax, Stepper, choose
 
@@ -69,7 +69,7 @@ class Descent:
         if is_traced(run):
             return self._advance(run, np.iinfo(np.int32).max)
         burst = 4
-        with tqdm(total=self.max_steps, delay=2, leave=False, disable=None) as bar:
+        with progress.bar(total=self.max_steps, unit="step") as bar:
             while int(run.status) == RUNNING:
                 started = time.perf_counter()
                 run = jax.block_until_ready(self._advance(run, burst))

@@ -1,0 +1,24 @@
+"""What importing does, and what the manual must list."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import kerneljax as kj
+
+
+def test_importing_starts_no_device_and_loads_no_extra():
+    # The number of devices can be set only until the first of them starts.
+    script = (
+        "import sys, jax, kerneljax; jax.config.update('jax_num_cpu_devices', 3);"
+        "assert jax.device_count('cpu') == 3;"
+        "assert not {'matplotlib', 'sklearn', 'pandas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_api_pages_list_every_public_name():
+    pages = Path(__file__).parents[1].glob("docs/api/*.md")
+    listed = re.findall(r"^::: kerneljax\.(\w+)", "".join(p.read_text() for p in pages), re.M)
+    assert set(listed) - {"sklearn"} == set(kj.__all__)
