@@ -139,7 +139,7 @@ def witness(
     else:
         levels = np.linspace(-1, 1, 22) * (np.abs(values).max() or 1)
         filled = ax.contourf(*mesh, values, levels, cmap="RdBu_r", alpha=0.7)
-        ax.figure.colorbar(filled, ax=ax, format="%.2g")
+        ax.figure.colorbar(filled, ax=ax, format="%.2g", ticks=[levels[0], 0, levels[-1]])
         for sample, name, colour in (X, "X", "darkred"), (Y, "Y", "navy"):
             ax.scatter(*sample.T, s=5, color=colour, label=name)
     ax.legend()
