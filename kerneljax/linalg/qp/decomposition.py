@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     shrinks: bool
     slots: int = 0
     most_free: int | None = None
+    needs_convexity: bool = True
 
 
 class _State(NamedTuple):
@@ -140,8 +141,8 @@ def _improve(
     x = plan.inner(block, tol, jnp.minimum(100 + 4 * state.steps, 1000))
     product = dot(K, x)
     allowance = (1e-2 if is_single() else 1e-4) * by_row(sizes, x)
-    is_convex = ~(jnp.sum(x * (product + allowance * x)) < 0)
-    if w.ndim == 1:
+    is_convex = ~(plan.needs_convexity & (jnp.sum(x * (product + allowance * x)) < 0))
+    if w.ndim == 1 and plan.needs_convexity:
         x = finish_if_stuck(block, x, residual - product, tol)
     # What rounding leaves beside a bound would count as a free support vector.
     near = 4 * epsilon() * jnp.abs(x).max()

@@ -1,6 +1,7 @@
 """The solvers of the dual, as users choose them."""
 
 import abc
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax, tree
@@ -61,6 +62,8 @@ class DualSolver(Limits):
 
     working_set: int | None = static(None)
     cache_bytes: int = static(1_500_000_000, kw_only=True)
+    # Without it, an indefinite kernel is followed to a stationary point and not reported.
+    needs_convexity: ClassVar[bool] = True
 
     def validate(self) -> None:
         super().validate()
@@ -88,6 +91,7 @@ class DualSolver(Limits):
         tile = _tile_shape(n, size)
         plan = Plan(self.improve, tol * unit, aim * unit, max_steps, size, tile, _is_large(n))
         plan = _with_cache(plan, fixed, self.cache_bytes)
+        plan = plan._replace(needs_convexity=self.needs_convexity)
         w, residual, info = decompose(fixed, plan, start, is_exacting)
         return *with_derivatives(dual, w, residual), info
 
