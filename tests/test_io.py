@@ -1,6 +1,7 @@
 """Saving and loading, by our own files, pickle, Equinox and `jax.export`."""
 
 import datetime
+import inspect
 import json
 import os
 import pickle
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 
 import kerneljax as kj
+from kerneljax.io.classes import own_classes
 from tests.helpers import KEY, close
 from tests.saved import CASES, NEW, TABLE, X, k, y
 from tests.zoo import KERNELS, Gibbs, mlp
@@ -204,3 +206,10 @@ def test_pickle_and_export_of_a_posterior_with_a_function():
     same(pickle.loads(pickle.dumps(post)).predict(NEW), post.predict(NEW))
     exported = jax.export.export(jax.jit(post.mean_and_variance))(NEW)
     close(jax.export.deserialize(exported.serialize()).call(NEW), post.mean_and_variance(NEW))
+
+
+def test_no_two_classes_share_a_name():
+    modules = (m for name, m in list(sys.modules.items()) if name.startswith("kerneljax."))
+    found = {c for m in modules for c in vars(m).values() if isinstance(c, type)}
+    ours = {c for c in found if issubclass(c, kj.Module) and not inspect.isabstract(c)}
+    assert {c for c in ours if "sklearn" not in c.__module__} <= set(own_classes().values())

@@ -31,14 +31,15 @@ LABELS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 @functools.cache
 def own_classes() -> dict[str, type]:
     """The package's modules and the records in them. Their names and fields are the format."""
-    ours = (c for c in _subclasses(Module) if c.__module__.startswith("kerneljax."))
-    return {c.__name__: c for c in (*ours, Counts, Origin, Scheme) if not inspect.isabstract(c)}
+    found = (c for root in (Module, Counts, Origin, Scheme) for c in _family(root))
+    ours = (c for c in found if c.__module__.startswith("kerneljax.") and not inspect.isabstract(c))
+    return {c.__name__: c for c in ours if not c.__module__.startswith("kerneljax.sklearn")}
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _family(cls: type) -> Iterator[type]:
+    yield cls
     for child in cls.__subclasses__():
-        yield child
-        yield from _subclasses(child)
+        yield from _family(child)
 
 
 def field_names(cls: type) -> list[str] | None:
