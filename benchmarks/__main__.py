@@ -23,6 +23,8 @@ BENCHMARKS = (
     "scale",
     "scale_accuracy",
     "structured",
+    "classification",
+    "bayesopt",
     "devices",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")

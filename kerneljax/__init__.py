@@ -44,6 +44,15 @@ from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.eigen import Eigh, Lanczos
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.qp.solvers import SMO, ProjectedGradient
+from kerneljax.models.bayesopt.acquisition import (
+    Acquisition,
+    ConfidenceBound,
+    LargestVariance,
+    LogExpectedImprovement,
+    ThompsonSampling,
+)
+from kerneljax.models.bayesopt.loop import BayesianOptimizer
+from kerneljax.models.bayesopt.proposal import optimize_acquisition
 from kerneljax.models.calibration import Calibrated
 from kerneljax.models.classifier import Classifier
 from kerneljax.models.components.pca import KernelPCA, PrincipalComponents
@@ -91,7 +100,9 @@ __all__ = [
     "SMO",
     "SVC",
     "SVR",
+    "Acquisition",
     "ArcCosine",
+    "BayesianOptimizer",
     "Bernoulli",
     "Calibrated",
     "Categorical",
@@ -99,6 +110,7 @@ __all__ = [
     "ChiSquared",
     "Cholesky",
     "Classifier",
+    "ConfidenceBound",
     "Constant",
     "ConvergenceWarning",
     "Coregional",
@@ -134,9 +146,11 @@ __all__ = [
     "LaplaceGP",
     "LaplacePosterior",
     "Laplacian",
+    "LargestVariance",
     "Likelihood",
     "Linear",
     "LinearSVC",
+    "LogExpectedImprovement",
     "Matern",
     "Module",
     "MultiscaleRBF",
@@ -173,6 +187,7 @@ __all__ = [
     "Tanimoto",
     "TensorProduct",
     "TestResult",
+    "ThompsonSampling",
     "TileKernel",
     "VariationalGP",
     "VariationalPosterior",
@@ -211,6 +226,7 @@ __all__ = [
     "mmd_test",
     "natural_gradients",
     "nystrom_features",
+    "optimize_acquisition",
     "parameter_table",
     "plot",
     "positive",

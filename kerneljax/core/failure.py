@@ -41,6 +41,7 @@ class Status(enum.IntEnum):
     KERNELS_DIFFER = enum.auto()
     NEGATIVE_AFFINITY = enum.auto()
     DISCONNECTED = enum.auto()
+    NO_ROOM = enum.auto()
 
 
 _MESSAGES = {
@@ -61,6 +62,7 @@ _MESSAGES = {
         "The kernel is so nearly constant on these points that the result is lost to rounding in "
         "{dtype}. Shorten any lengthscale, centre the inputs, or lower an SVM's C.{x64}"
     ),
+    Status.NO_ROOM: "No masked rows are left for the new ones. Reserve more, or pass grow=True.",
     Status.TOO_FEW_ROWS: "The mask or the weights leave too few rows.",
     Status.OUT_OF_STEPS: "Not converged after {steps} steps. Raise max_steps, or scale the inputs.",
     Status.INSEPARABLE: "No hard margin was found between the classes. Pass a finite C.",

@@ -37,7 +37,7 @@ def as_rows(X: Any, name: str = "X", mask: Any = None, mask_name: str = "mask") 
     leaves, structure = jax.tree.flatten(
         X, is_leaf=lambda node: is_plain or isinstance(node, list) or not _is_container(node)
     )
-    arrays = [_as_numbers(leaf, name) for leaf in leaves]
+    arrays = [as_numbers(leaf, name) for leaf in leaves]
     shapes = [array.shape for array in arrays]
     if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
         found = f"shape {shapes[0]}" if len(shapes) == 1 else f"shapes {shapes}"
@@ -68,7 +68,7 @@ def as_rows(X: Any, name: str = "X", mask: Any = None, mask_name: str = "mask") 
 
 def as_values(values: Any, name: str, rows: Rows, *, max_ndim: int = 2) -> Array:
     """One number, or one row of numbers, for each of `rows`; zero where masked."""
-    array = _as_numbers(values, name)
+    array = as_numbers(values, name)
     if max_ndim == 1 and array.shape[1:] == (1,):
         array = array[:, 0]
     if not 1 <= array.ndim <= max_ndim or len(array) != rows.n or 0 in array.shape:
@@ -119,7 +119,7 @@ def shard_rows(mesh: Mesh, *arrays: Any, fill: float = np.nan) -> tuple[Array, .
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a mesh, as from jax.make_mesh, not {type(mesh).__name__}.")
-    sources = [on_host(_as_numbers(array, f"array {i}")) for i, array in enumerate(arrays)]
+    sources = [on_host(as_numbers(array, f"array {i}")) for i, array in enumerate(arrays)]
     shapes = [source.shape for source in sources]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0] or not shapes[0][0]:
         raise ValueError(f"The arrays must have the same, nonzero number of rows, not {shapes}.")
@@ -209,7 +209,7 @@ def _is_array_like(X: Any) -> bool:
     return isinstance(X, list) or not _is_container(X) or X is None
 
 
-def _as_numbers(values: Any, name: str) -> Any:
+def as_numbers(values: Any, name: str) -> Any:
     """A NumPy array of the dtype given, or a JAX array if `values` is one or is traced."""
     if isinstance(values, jax.Array) or is_traced(values):
         array = settled(jnp.asarray(values))
@@ -235,7 +235,7 @@ def _as_numbers(values: Any, name: str) -> Any:
 def _as_mask(mask: Any, name: str, of: str, shape: tuple[int, ...]) -> Any:
     if mask is None:
         return None
-    array = _as_numbers(mask, name)
+    array = as_numbers(mask, name)
     if array.shape != shape[:1]:
         raise ValueError(f"{name} has shape {array.shape} but {of} has shape {shape}.")
     if array.dtype != bool and not is_traced(array) and not np.isin(on_host(array), (0, 1)).all():

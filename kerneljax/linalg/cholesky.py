@@ -122,14 +122,20 @@ class Factorization(Inverse):
         return split(B, self.side, zeros=True)
 
     def _judge(self, B: Array, solution: Array) -> Info:
-        """Rounding `A` moves the fitted values by about `eps * A_ii * |solution|`."""
-        B, solution = lax.stop_gradient((B, solution))
-        size = jnp.max(jnp.abs(B), axis=0)  # dividing by it keeps the squares in range
-        typical = jnp.sqrt(weighted_mean(safe_divide(B, size) ** 2, self.mask))
-        shift = jnp.linalg.norm(safe_divide(self.scales[:, None] * solution, size), axis=0)
-        return self.info.require(jnp.isfinite(solution).all(), Status.NOT_FINITE).require(
-            jnp.all(3 * epsilon() * shift <= self.tolerance * typical), Status.ILL_CONDITIONED
-        )
+        return judge_solution(self.info, self.scales, self.mask, B, solution, self.tolerance)
+
+
+def judge_solution(
+    info: Info, scales: Array, mask: Array, B: Array, solution: Array, tolerance: float
+) -> Info:
+    """Rounding `A` moves the fitted values by about `eps * A_ii * |solution|`."""
+    B, solution = lax.stop_gradient((B, solution))
+    size = jnp.max(jnp.abs(B), axis=0)  # dividing by it keeps the squares in range
+    typical = jnp.sqrt(weighted_mean(safe_divide(B, size) ** 2, mask))
+    shift = jnp.linalg.norm(safe_divide(scales[:, None] * solution, size), axis=0)
+    return info.require(jnp.isfinite(solution).all(), Status.NOT_FINITE).require(
+        jnp.all(3 * epsilon() * shift <= tolerance * typical), Status.ILL_CONDITIONED
+    )
 
 
 def pivot_error(diagonal: Array, pivots: Array) -> Array:

@@ -81,11 +81,15 @@ def lower_matvec(tiles: Array, v: Array) -> Array:
     return jnp.zeros_like(v).at[rows].add(products)
 
 
-def symmetric_matvec(tiles: Array, v: Array) -> Array:
+def upper_matvec(tiles: Array, v: Array, shares: Any = 1) -> Array:
+    """The product with the transpose, in which each tile counts by its entry of `shares`."""
     rows, columns = grid(count(tiles))
-    below = (multiplicity(tiles) - 1) * v[rows]
-    mirrored = jnp.einsum("pij,pit->pjt", tiles, below, precision="highest")
-    return lower_matvec(tiles, v).at[columns].add(mirrored)
+    products = jnp.einsum("pij,pit->pjt", tiles, shares * v[rows], precision="highest")
+    return jnp.zeros_like(v).at[columns].add(products)
+
+
+def symmetric_matvec(tiles: Array, v: Array) -> Array:
+    return lower_matvec(tiles, v) + upper_matvec(tiles, v, multiplicity(tiles) - 1)
 
 
 def to_dense(tiles: Array, *, symmetric: bool) -> Array:

@@ -66,9 +66,9 @@ class KernelExpansion(Module):
         """What the bias adds to the outputs at checked inputs."""
         return self.bias
 
-    def accept(self, X: Any) -> Rows:
+    def accept(self, X: Any, mask: Any = None) -> Rows:
         """Check new inputs against those that were fitted."""
-        rows = as_rows(X)
+        rows = as_rows(X, mask=mask)
         check_same_features(rows, self.X, "the fitted X", self.columns)
         admit(self.kernel, rows)
         return rows

@@ -86,7 +86,7 @@ class Descent:
         """The best point and its loss, differentiable in whatever the objective closed over."""
         if not is_traced(self.objective):
             return run.best, run.loss
-        return _implicit(self.objective, run.best, run.loss, run.status, self.key)
+        return implicit_minimum(self.objective, run.best, run.loss, run.status, self.key)
 
 
 def _constant(tree: PyTree) -> PyTree:
@@ -143,17 +143,17 @@ def _advance(
 
 
 @jax.custom_jvp
-def _implicit(
+def implicit_minimum(
     objective: Traced, theta: Theta, loss: Array, status: Array, key: Array | None
 ) -> tuple[Theta, Array]:
     return theta, loss
 
 
-@_implicit.defjvp
+@implicit_minimum.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     # The gradient stays zero at a minimum, so H dtheta = -(the change in the gradient).
     objective, _, _, status, key = primals
-    theta, loss = with_its_rule(_implicit, *primals)
+    theta, loss = with_its_rule(implicit_minimum, *primals)
     x, unravel = ravel_pytree(theta)
 
     def value(objective: Traced, x: Array) -> Array:

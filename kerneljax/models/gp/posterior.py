@@ -97,6 +97,25 @@ class Posterior(Module):
         f = _sample_function(self, key, check_count(n_features, "n_features"))
         return f.info.deliver(f, self._on_failure)
 
+    def update(
+        self, X: Any, y: Any, *, noise_variance: Any = None, mask: Any = None, grow: bool = True
+    ) -> Self:
+        """The posterior given further rows too, in O(n^2) for each. For an exact GP by Cholesky.
+
+        Args:
+            noise_variance: that of the new rows, if it is not the model's scalar.
+            grow: if False, the new rows take the places of masked ones after the last that is
+                kept. No shape changes then, so a loop compiles once, and can be a `scan`.
+
+        >>> post = kj.GP(kj.RBF(), noise_variance=0.25).condition([50.0], [3.0])
+        >>> print(post.update([0.0], [1.0]).predict([0.0, 50.0]).round(2))
+        [0.8 2.4]
+        """
+        raise TypeError(
+            f"A {type(self).__name__} has no factor of the data to extend. Call condition with all "
+            "the rows instead."
+        )
+
     @abc.abstractmethod
     def component(self, name: str) -> Self:
         """The posterior of one named part of the kernel. The prior mean belongs to no part."""

@@ -35,6 +35,7 @@ from kerneljax.linalg.tiles import map_blocks, map_rows
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.paths import SampledFunction
 from kerneljax.models.gp.posterior import Posterior
+from kerneljax.models.gp.update import update
 from kerneljax.models.linear import FeatureExpansion
 from kerneljax.models.regression import system
 
@@ -111,6 +112,11 @@ class CholeskyPosterior(_ExactPosterior):
     @property
     def _on_failure(self) -> OnFailure:
         return self.on_failure
+
+    def update(
+        self, X: Any, y: Any, *, noise_variance: Any = None, mask: Any = None, grow: bool = True
+    ) -> Self:
+        return update(self, X, y, noise_variance, mask, grow)
 
     def _compute(self, function: Callable[..., tuple], *arguments: Any) -> tuple:
         # Refinement is slow to compile and seldom needed, so an eager call first tries without.

@@ -1,0 +1,1 @@
+"""Choosing where to observe next: Bayesian optimisation and active learning."""
