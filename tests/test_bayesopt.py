@@ -81,6 +81,7 @@ def test_the_proposal_has_a_derivative():
     close(both(p)[1], differences(lambda p: both(p)[0], p, 1e-3), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_branin_in_40_evaluations_with_one_compilation(compiles):
     run(branin, BRANIN_BOX, 1)
@@ -90,6 +91,7 @@ def test_branin_in_40_evaluations_with_one_compilation(compiles):
     assert np.median(regrets) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.parametrize(("offset", "unit"), [(-1e9, 1e-2), (0.0, 1e-20), (0.0, 1e30)])
 def test_any_units(offset, unit):

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, padded
 from kerneljax.linalg import packed
-from kerneljax.linalg.triangle import Triangle
+from kerneljax.linalg.triangle import Triangle, invert_tile
 
 
 def with_room_for(factor: Triangle, n: int) -> Triangle:
@@ -20,8 +20,7 @@ def with_room_for(factor: Triangle, n: int) -> Triangle:
     tiles = packed.from_dense(dense + jnp.diag(jnp.arange(size + extra) >= size), side)
     index = jnp.arange(packed.count(tiles))
     corners = jax.lax.stop_gradient(tiles[packed.position(index, index)])
-    invert = lambda L: jax.scipy.linalg.solve_triangular(L, jnp.eye(side), lower=True)  # noqa: E731
-    return Triangle(tiles, jax.lax.map(invert, corners))
+    return Triangle(tiles, jax.lax.map(invert_tile, corners))
 
 
 def with_row(factor: Triangle, j: Array, row: Array) -> Triangle:

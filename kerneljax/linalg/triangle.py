@@ -19,10 +19,13 @@ from kerneljax.core.module import Module
 from kerneljax.linalg import packed
 from kerneljax.linalg.packed import at, get, position, put
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import join, split
+from kerneljax.linalg.tiles import join, map_blocks, split
 
 # Above this growth, multiplying by an inverted block loses digits unless it is refined.
 _REFINE_ABOVE = 2e3
+# From so many entries on the right, OpenBLAS starts threads. If the cores are busy, they take
+# milliseconds over a solve of microseconds.
+_THREADED_SOLVE = 1024
 
 
 class Triangle(Module):
@@ -165,4 +168,12 @@ def _factorize_tile(A: Array, alone: bool) -> tuple[Array, Array]:
 
 def _factorize_panel(A: Array) -> tuple[Array, Array]:
     L = lax.linalg.cholesky(A, symmetrize_input=False)
-    return L, jax.scipy.linalg.solve_triangular(L, jnp.eye(len(A), dtype=A.dtype), lower=True)
+    return L, invert_tile(L)
+
+
+def invert_tile(L: Array) -> Array:
+    """The inverse of a small lower triangle."""
+    side, eye = len(L), jnp.eye(len(L), dtype=L.dtype)
+    solve = lambda rows: jax.scipy.linalg.solve_triangular(L, rows.T, lower=True).T  # noqa: E731
+    most = max((_THREADED_SOLVE - 1) // side, 1)
+    return map_blocks(solve, eye, most if tuning().is_cpu else side).T

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, epsilon, nan_unless
 from kerneljax.core.failure import Status
-from kerneljax.core.functions import trace
+from kerneljax.core.programs import trace
 from kerneljax.optimize.descent import implicit_minimum
 from kerneljax.optimize.steppers import choose
 

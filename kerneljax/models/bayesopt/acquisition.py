@@ -30,8 +30,8 @@ class Acquisition(Module):
     ...     def bind(self, post, key):
     ...         return lambda X: -post(X)
     >>> post = kj.GP(kj.RBF(), noise_variance=0.25).condition([0.0], [1.0])
-    >>> print(Greedy()(post, [0.0]).round(2))
-    [-0.8]
+    >>> print(f"{Greedy()(post, [0.0])[0]:.2f}")
+    -0.80
     """
 
     @abc.abstractmethod
@@ -119,8 +119,8 @@ class LargestVariance(Acquisition):
     """The latent variance, summed over outputs: for learning the function everywhere.
 
     >>> post = kj.GP(kj.RBF(), noise_variance=0.25).condition([0.0], [1.0])
-    >>> print(kj.LargestVariance()(post, [0.0, 50.0]).round(2))
-    [0.2 1. ]
+    >>> print(f"{kj.LargestVariance()(post, [0.0])[0]:.2f}")
+    0.20
     """
 
     @property

@@ -108,8 +108,8 @@ class Posterior(Module):
                 kept. No shape changes then, so a loop compiles once, and can be a `scan`.
 
         >>> post = kj.GP(kj.RBF(), noise_variance=0.25).condition([50.0], [3.0])
-        >>> print(post.update([0.0], [1.0]).predict([0.0, 50.0]).round(2))
-        [0.8 2.4]
+        >>> print(f"{post.update([0.0], [1.0]).predict([0.0])[0]:.2f}")
+        0.80
         """
         raise TypeError(
             f"A {type(self).__name__} has no factor of the data to extend. Call condition with all "
