@@ -42,6 +42,7 @@ class Status(enum.IntEnum):
     NEGATIVE_AFFINITY = enum.auto()
     DISCONNECTED = enum.auto()
     NO_ROOM = enum.auto()
+    UNRESOLVED = enum.auto()
 
 
 _MESSAGES = {
@@ -63,6 +64,10 @@ _MESSAGES = {
         "{dtype}. Shorten any lengthscale, centre the inputs, or lower an SVM's C.{x64}"
     ),
     Status.NO_ROOM: "No masked rows are left for the new ones. Reserve more, or pass grow=True.",
+    Status.UNRESOLVED: (
+        "The kernel's variance, or C, is so large that this classifier is lost to rounding in "
+        "{dtype}. Lower it, or centre and scale the inputs.{x64}"
+    ),
     Status.TOO_FEW_ROWS: "The mask or the weights leave too few rows.",
     Status.OUT_OF_STEPS: "Not converged after {steps} steps. Raise max_steps, or scale the inputs.",
     Status.INSEPARABLE: "No hard margin was found between the classes. Pass a finite C.",

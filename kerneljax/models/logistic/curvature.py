@@ -25,15 +25,17 @@ from kerneljax.models.logistic.link import curvature_roots
 
 
 class Curvature(Module):
-    """Each array has one entry for each of the t latent functions, along its first axis.
+    """What is kept of `B`, for t latent functions.
 
     Attributes:
+        latent: the `(n, t)` values at which `W` was taken.
         shares: `Q`, as `(t, n)`: what `link.curvature_roots` gives.
         roots: `S`, which is `Q` times the root of each row's weight.
-        factors: those of the `B_c`.
+        factors: those of the `B_c`, stacked.
         coupling: that of `M`; None for two classes.
     """
 
+    latent: Array = data()
     shares: Array = data()
     roots: Array = data()
     factors: Triangle = data()
@@ -50,21 +52,21 @@ class Curvature(Module):
 
         factors, errors = _each(lambda root: factorized(_matrix(K, root)), roots)
         if len(roots) == 1:
-            return cls(shares, roots, factors, None), errors[0]
+            return cls(f, shares, roots, factors, None), errors[0]
         coupling, error = factorized(_coupling(shares, _each(Triangle.inverse_of_product, factors)))
-        return cls(shares, roots, factors, coupling), jnp.maximum(error, errors.max())
+        return cls(f, shares, roots, factors, coupling), jnp.maximum(error, errors.max())
 
     def log_determinant(self, reserve: Reserve, K: Array, f: Array, weights: Array) -> Array:
         """`log det B`, differentiable in the arguments, at which these factors were computed."""
-        own, coupling = self._through(cholesky.log_determinant, reserve, K, *_roots(f, weights))
+        roots = _roots(self._following(f), weights)
+        own, coupling = self._through(cholesky.log_determinant, reserve, K, *roots)
         return own.sum() + (0 if coupling is None else coupling)
 
     def differentiable(self, reserve: Reserve, K: Array, f: Array, weights: Array) -> Self:
         """The same factors, given their derivatives."""
-        roots = _roots(f, weights)
-        return type(self)(
-            *roots, *self._through(cholesky.differentiable_factor, reserve, K, *roots)
-        )
+        roots = _roots(f := self._following(f), weights)
+        factors = self._through(cholesky.differentiable_factor, reserve, K, *roots)
+        return type(self)(f, *roots, *factors)
 
     def solve(self, U: Array) -> Array:
         """`W^1/2 B^-1 U` for `U` of shape `(t, n, k)`."""
@@ -91,6 +93,13 @@ class Curvature(Module):
             return U, self.coupling.whiten(share[:, None] * transposed(U)[0])
 
         return _each(whitened, self.factors, self.shares, self.roots)
+
+    def _following(self, f: Array) -> Array:
+        """`latent`, with the derivatives of `f`, which is a last small step further on.
+
+        A variance magnifies any mismatch between the roots and the factors by the prior's size.
+        """
+        return self.latent + (f - lax.stop_gradient(f))
 
     def _through(
         self, rule: Callable[..., Any], reserve: Reserve, K: Array, shares: Array, roots: Array

@@ -69,8 +69,12 @@ class Problem(NamedTuple):
         """The gradient of the weighted log-likelihood, which `a` equals at the minimum."""
         return self.costs[:, None] * link.errors(self.targets, f)
 
+    def restraint(self, bias: Array) -> Array:
+        """The gradient of the penalty on `b`."""
+        return jnp.zeros_like(bias) if self.gauge is None else dot(self.gauge, bias)
+
     def residual(self, x: Point, f: Array) -> Point:
-        balance = -x.bias if self.gauge is None else dot(self.gauge, x.bias) - x.weights.sum(axis=0)
+        balance = -x.bias if self.gauge is None else self.restraint(x.bias) - x.weights.sum(axis=0)
         return Point(self.pull(f) - x.weights, balance)
 
     def newton_step(self, curvature: Curvature, residual: Point) -> Point:
@@ -107,67 +111,86 @@ def find_minimum(
     """The minimum, which is differentiable in `problem`, and the constant factors there."""
     constant, zeros = lax.stop_gradient(problem), jnp.zeros_like(problem.targets)
     start = zeros if start is None else lax.stop_gradient(start) * (constant.costs > 0)[:, None]
-    run = _Run(Point(start, zeros[0]), jnp.zeros((), int), *jnp.full(2, jnp.inf, zeros.dtype), None)
+    run = _Run.of(Point(start, zeros[0]), jnp.zeros((), int), None)
     if packed.count(problem.K) > 1:
         run = _by_conjugate_gradients(constant, run)
     run = _by_cholesky(constant, run)
     curvature, factor_error = run.work
+    variances = join(packed.diagonal(constant.K), len(zeros))
+    # Rounding K moves the latent values, and at this size can make B indefinite.
+    terms = (
+        jnp.sqrt(jnp.abs(variances))[:, None] * jnp.sqrt(jnp.abs(variances).max()) * run.x.weights
+    )
+    rounding = 2 * epsilon() * jnp.linalg.norm(terms, axis=0).max()
+    is_coarse = epsilon() * jnp.sum(constant.costs * jnp.abs(variances)) > 0.1
     info = (
         Info.of(run.steps, residual=run.change)
-        .require(jnp.isfinite(constant.K.sum() + constant.offset.sum()), Status.NOT_FINITE)
-        .require(factor_error < jnp.inf, Status.NOT_POSITIVE_DEFINITE)
-        .require(factor_error <= tolerance, Status.ILL_CONDITIONED)
-        .require(_rounding(constant, run.x) <= tolerance, Status.CANCELLATION)
-        .require(run.change <= tolerance, Status.ILL_CONDITIONED)
+        .require(
+            jnp.isfinite(constant.K).all()
+            & jnp.isfinite(constant.offset + constant.costs[:, None]).all(),
+            Status.NOT_FINITE,
+        )
+        .require((factor_error < jnp.inf) | is_coarse, Status.INDEFINITE_KERNEL)
+        .require(
+            jnp.stack([factor_error, rounding, run.change]).max() <= tolerance, Status.UNRESOLVED
+        )
     )
     return _as_minimum(problem, curvature, run.x), curvature, info
+
+
+def _settled() -> float:
+    return max(1e-8, 100 * epsilon())
 
 
 class _Run(NamedTuple):
     x: Point
     steps: Array
     change: Array  # in the latent values, by the last full step
-    previous: Array
+    is_stalled: Array
     work: Any  # what the method keeps from step to step
+
+    @classmethod
+    def of(cls, x: Point, steps: Array, work: Any) -> "_Run":
+        return cls(x, steps, jnp.full((), jnp.inf, x.bias.dtype), jnp.asarray(False), work)
 
     @property
     def is_running(self) -> Array:
-        is_stalled = (self.change < _NEAR) & (self.change > 0.7 * self.previous)
-        return (self.change > max(1e-9, 100 * epsilon())) & ~is_stalled & (self.steps < _MAX_STEPS)
+        return (self.change > _settled()) & ~self.is_stalled & (self.steps < _MAX_STEPS)
 
 
 def _advance(
-    problem: Problem, direction: Callable[[Point, Array, Any], tuple[Point, Any]], run: _Run
+    problem: Problem, direction: Callable[[_Run, Array], tuple[Point, Any]], run: _Run
 ) -> _Run:
-    """One step along `direction(x, f, work)`, about as far as the loss falls."""
+    """One step along `direction(run, f)`, about as far as the loss falls."""
     x, f = run.x, problem.latent(run.x)
-    step, work = direction(x, f, run.work)
+    step, work = direction(run, f)
     smooth = problem.multiply(step.weights)
     shift = smooth + step.bias
     change = jnp.max(jnp.abs(shift) / (1 + jnp.abs(f)), where=problem.costs[:, None] > 0, initial=0)
 
     def slope(length: Array) -> Array:
-        penalty = smooth * (x.weights + length * step.weights)
-        return jnp.sum(penalty - shift * problem.pull(f + length * shift))
+        weights, bias = x.moved(length, step)
+        terms = smooth * weights - shift * problem.pull(f + length * shift)
+        return jnp.sum(terms) + dot(step.bias, problem.restraint(bias))
 
     # Slopes keep their accuracy where differences of the loss would be lost to rounding.
     lengths = jnp.asarray(np.append(_LENGTHS, 0), f.dtype)
     slopes = jax.vmap(slope)(lengths)
-    length = lengths[jnp.argmax(slopes <= -0.1 * slopes[-1] * (lengths <= 1))]
+    length = jnp.max(lengths * (slopes <= -0.1 * slopes[-1] * (lengths <= 1))) * (slopes[-1] < 0)
     length = jnp.where(change < _NEAR, 1, length)
-    return _Run(x.moved(length, step), run.steps + 1, change, run.change, work)
+    is_stalled = (length == 0) | ((change < _NEAR) & (change > 0.7 * run.change))
+    return _Run(x.moved(length, step), run.steps + 1, change, is_stalled, work)
 
 
 def _by_cholesky(problem: Problem, run: _Run) -> _Run:
     factorized = jax.jit(Curvature.at)  # traced once, for its shapes and for the loop
 
-    def direction(x: Point, f: Array, _: Any) -> tuple[Point, Any]:
+    def direction(run: _Run, f: Array) -> tuple[Point, Any]:
         curvature, error = factorized(problem.K, f, problem.costs)
-        return problem.newton_step(curvature, problem.residual(x, f)), (curvature, error)
+        return problem.newton_step(curvature, problem.residual(run.x, f)), (curvature, error)
 
     shapes = jax.eval_shape(factorized, problem.K, problem.offset, problem.costs)
-    unknown = jnp.full_like(run.change, jnp.inf)
-    start = _Run(run.x, run.steps, unknown, unknown, jax.tree.map(jnp.zeros_like, shapes))
+    start = _Run.of(run.x, run.steps, jax.tree.map(jnp.zeros_like, shapes))
     advance = functools.partial(_advance, problem, direction)
     return lax.while_loop(lambda run: run.is_running, advance, start)
 
@@ -178,47 +201,50 @@ def _by_conjugate_gradients(problem: Problem, run: _Run) -> _Run:
     CG solves `(K^-1 + W) df = r` with `K` as its preconditioner. So `df = K da` throughout, and
     nothing is inverted.
     """
-    budget = 100 + len(problem.costs) // 4
+    n = len(problem.costs)
+    budget = 100 + n // 4
+    # A product's time goes on reading the matrix, and a direction needs few digits.
+    rough = packed.to_dense(problem.K.astype("float32"), symmetric=True)[:n, :n]
     bias_scale = 0 if problem.gauge is None else safe_divide(4, problem.costs.sum())
 
-    def direction(x: Point, f: Array, products: Array) -> tuple[Point, Array]:
-        pull, pull_change = jax.linearize(problem.pull, f)
+    def direction(run: _Run, f: Array) -> tuple[Point, Array]:
+        x, (pull, pull_change) = run.x, jax.linearize(problem.pull, f)
 
         def preconditioned(r: Point) -> tuple[Point, Array, Array]:
-            smooth, bias = problem.multiply(r.weights), bias_scale * r.bias
+            smooth = dot(rough, r.weights.astype(rough.dtype)).astype(f.dtype)
+            bias = bias_scale * r.bias
             size = jnp.sum(r.weights * smooth) + jnp.sum(r.bias * bias)
             return Point(r.weights, bias), smooth, size
 
         def iterate(state: tuple) -> tuple:
             step, r, p, smooth, size, products = state
             bent = -pull_change(smooth + p.bias)
-            image = Point(p.weights + bent, bent.sum(axis=0))
+            image = Point(p.weights + bent, bent.sum(axis=0) + problem.restraint(p.bias))
             length = size / (jnp.sum(smooth * image.weights) + jnp.sum(p.bias * image.bias))
             step, r = step.moved(length, p), r.moved(-length, image)
             z, z_smooth, new_size = preconditioned(r)
             ratio = new_size / size
             return step, r, z.moved(ratio, p), z_smooth + ratio * smooth, new_size, products + 1
 
-        r = Point(pull - x.weights, pull.sum(axis=0))
+        r = Point(pull - x.weights, pull.sum(axis=0) - problem.restraint(x.bias))
         p, smooth, size = preconditioned(r)
-        goal = jnp.clip(size, 1e-6, 1e-3) * jnp.abs(size)
-        state = jax.tree.map(jnp.zeros_like, x), r, p, smooth, size, products
+        # Far from the minimum, an accurate step is worth no more than a rough one.
+        goal = jnp.clip(run.change**2, 1e-5, 1e-2) * jnp.abs(size)
+        state = jax.tree.map(jnp.zeros_like, x), r, p, smooth, size, run.work
         state = lax.while_loop(lambda s: (s[4] > goal) & (s[5] < budget), iterate, state)
         return state[0], state[5]
 
     advance = functools.partial(_advance, problem, direction)
-    goes_on = lambda run: run.is_running & (run.work < budget) & (run.steps < 30)  # noqa: E731
+
+    def goes_on(run: _Run) -> Array:
+        # After a step this small, the next is one that Cholesky will accept as the last.
+        return (
+            run.is_running & (run.change > 30 * _settled()) & (run.work < budget) & (run.steps < 30)
+        )
+
     end = lax.while_loop(goes_on, advance, run._replace(work=run.steps))
     is_sound = jnp.isfinite(end.x.weights).all()
     return end._replace(x=jax.tree.map(functools.partial(jnp.where, is_sound), end.x, run.x))
-
-
-def _rounding(problem: Problem, x: Point) -> Array:
-    """How far rounding `K` moves the latent values."""
-    variances = join(packed.diagonal(problem.K), len(problem.costs))[:, None]
-    largest = jnp.max(variances, where=problem.costs[:, None] > 0, initial=0)
-    terms = jnp.sqrt(jnp.abs(variances)) * jnp.sqrt(largest) * x.weights
-    return epsilon() * jnp.linalg.norm(terms, axis=0).max()
 
 
 @jax.custom_jvp
