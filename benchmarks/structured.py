@@ -4,10 +4,12 @@ Name parts as arguments to run only those.
 """
 
 import sys
+import warnings
 
 import grakel
 import numpy as np
 import strkernels
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
 
@@ -78,7 +80,8 @@ def nested_accuracy(matrices, y, costs, repeats, inner_folds):
     """10-fold accuracy, with the matrix and C chosen on the training folds."""
 
     def score(K, C, train, test):
-        machine = SVC(C=C, kernel="precomputed").fit(K[np.ix_(train, train)], y[train])
+        machine = SVC(C=C, kernel="precomputed", max_iter=50 * len(y))
+        machine.fit(K[np.ix_(train, train)], y[train])
         return machine.score(K[np.ix_(test, train)], y[test])
 
     scores = []
@@ -93,6 +96,7 @@ def nested_accuracy(matrices, y, costs, repeats, inner_folds):
 
 
 def accuracy():
+    warnings.simplefilter("ignore", ConvergenceWarning)  # the largest C would take hours
     header("Graph classification, against Shervashidze et al. (2011)")
     for name, published, repeats, inner_folds, depths in [
         ("mutag.jsonl", (82.05, 87.28), 10, 5, range(11)),
@@ -103,9 +107,9 @@ def accuracy():
         by_depth = [kj.WeisfeilerLehman(10, np.arange(11) <= depth) for depth in depths]
         kernels = {"Weisfeiler-Lehman": by_depth, "shortest path": [kj.ShortestPath()]}
         for (label, choices), expected in zip(kernels.items(), published, strict=True):
-            matrices = [np.asarray(k(X), float) for k in choices]
-            matrices = [K / K.diagonal().mean() for K in matrices]
-            found = nested_accuracy(matrices, y, (1, 10, 100, 1000), repeats, inner_folds)
+            matrices = [np.asarray(k.normalize()(X), float) for k in choices]
+            costs = 10.0 ** np.arange(7, -8, -2) / (0.9 * len(y))  # as in the authors' scripts
+            found = nested_accuracy(matrices, y, costs, repeats, inner_folds)
             fact(f"{label}, {name.partition('.')[0]}", f"{found:.2%}", f"{expected}%")
 
 
