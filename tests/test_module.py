@@ -1,4 +1,5 @@
 import functools
+import inspect
 import pickle
 
 import chex
@@ -191,3 +192,12 @@ def test_a_fitted_function_of_items_takes_longer_ones():
     power = 2
     with pytest.raises(ValueError, match="has changed since it was fitted"):
         post.predict(kj.encode_strings(["z" * 30]))
+
+
+def test_a_bound_method_is_a_pytree_and_otherwise_an_ordinary_method():
+    X, k = normal(4, 2), kj.RBF(0.7)
+    close(jax.jit(lambda method: method(X, X, X))(k.matvec), k(X) @ X)
+    assert list(inspect.signature(k.matvec).parameters) == ["X", "Y", "v"]
+    assert (k.matvec.__doc__, k.matvec) == (kj.Kernel.matvec.__doc__, k.matvec)
+    close(pickle.loads(pickle.dumps(k.diag))(X), np.ones(4))
+    assert len(kj.unconstrain(kj.Custom(k.pair))[0]) == 1

@@ -32,6 +32,16 @@ def is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
+def on_device(array: Any) -> Array:
+    """`jnp.asarray` for an array that nobody will change, in a quarter of the time."""
+    return array if isinstance(array, jax.Array) else _identity(array)
+
+
+@jax.jit
+def _identity(array: Array) -> Array:
+    return array
+
+
 def dot(a: ArrayLike, b: ArrayLike) -> Array:
     """`a @ b` at full precision: accelerators round to TF32 or bfloat16 by default."""
     return jnp.matmul(a, b, precision="highest")

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from kerneljax.core.arrays import USE_X64, float_dtype, is_single, is_traced, nan_unless
@@ -138,7 +139,7 @@ class Info(Module):
     @property
     def status(self) -> Status:
         """The first failure, of any member if this is a batch."""
-        return Status(int(next((code for code in jax.device_get(self.code).flat if code), 0)))
+        return Status(int(next((code for code in np.asarray(self.code).flat if code), 0)))
 
     @property
     def message(self) -> str:

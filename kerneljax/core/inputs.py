@@ -9,7 +9,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import USE_X64, by_row, float_dtype, is_float, is_traced, n_rows
+from kerneljax.core.arrays import (
+    USE_X64,
+    by_row,
+    float_dtype,
+    is_float,
+    is_traced,
+    n_rows,
+    on_device,
+)
 from kerneljax.core.failure import NumericalError
 from kerneljax.core.mesh import is_finite, on_host, settled
 
@@ -56,9 +64,9 @@ def as_rows(X: Any, name: str = "X", mask: Any = None, mask_name: str = "mask") 
         lost = [_rounding(*pair, mask) for pair in zip(arrays, cast, strict=True)]
         if any(error is not None for error in lost):
             rounding = lost
-    values = jax.tree.unflatten(structure, [jnp.asarray(array) for array in cast])
+    values = jax.tree.unflatten(structure, [on_device(array) for array in cast])
     if mask is not None:
-        mask = jnp.asarray(mask)
+        mask = on_device(mask)
         values = _fill_masked(values, mask)
     columns = (
         tuple(str(column) for leaf in leaves for column in getattr(leaf, "columns", ())) or None
@@ -83,13 +91,13 @@ def as_values(values: Any, name: str, rows: Rows, *, max_ndim: int = 2) -> Array
         kept = slice(None) if rows.mask is None else on_host(rows.mask)
         exact = on_host(array)[kept].astype(np.float64)
         error = exact - on_host(cast)[kept]
-        if len(exact) and np.any(error.std(0) > 0.05 * exact.std(0) + 1e-12 * np.abs(exact).max(0)):
+        if len(exact) and _drowns(exact, error):
             raise NumericalError(
                 f"{name} varies too little for its size to survive the cast to float32. Subtract "
                 f"an offset from it. {USE_X64}"
             )
     if rows.mask is None:
-        return jnp.asarray(cast)
+        return on_device(cast)
     return jnp.where(by_row(rows.mask, cast), cast, 0)  # pyright: ignore
 
 
@@ -212,7 +220,7 @@ def _is_array_like(X: Any) -> bool:
 def as_numbers(values: Any, name: str) -> Any:
     """A NumPy array of the dtype given, or a JAX array if `values` is one or is traced."""
     if isinstance(values, jax.Array) or is_traced(values):
-        array = settled(jnp.asarray(values))
+        array = settled(values if isinstance(values, jax.Array) else jnp.asarray(values))
     elif hasattr(values, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     elif isinstance(values, np.ma.MaskedArray):
@@ -263,19 +271,29 @@ def _cast(array: Any, name: str, mask: Any) -> Any:
     return cast
 
 
+def _drowns(values: np.ndarray, error: np.ndarray) -> bool:
+    """Whether `error` varies by over 5% as much as a column of `values`."""
+    # A deviation is at least the range over sqrt(2n), which is quicker to find.
+    if np.abs(error).max() * (2 * len(values)) ** 0.5 <= 0.05 * np.ptp(values, axis=0).min():
+        return False
+    return bool(np.any(error.std(0) > 0.05 * values.std(0) + 1e-12 * np.abs(values).max(0)))
+
+
 def _rounding(exact: Any, cast: Any, mask: Any) -> np.ndarray | None:
     """What the cast lost, or None if that is small in itself and beside the points' spacing."""
     if is_traced((exact, cast)) or exact.dtype == cast.dtype or cast.dtype != np.float32:
         return None
     exact = np.asarray(on_host(exact), np.float64)
-    kept = np.ones(len(exact), bool) if mask is None else on_host(mask)
-    if not kept.any():
+    kept = exact if mask is None else exact[on_host(mask)]
+    if not len(kept):
         return None
     with np.errstate(invalid="ignore"):
-        error = np.where(by_row(kept, exact), exact - on_host(cast), 0)  # pyright: ignore
-    spacing = np.ptp(exact[kept], axis=0) / kept.sum()
+        error = exact - on_host(cast)
+    if mask is not None:
+        error[~on_host(mask)] = 0
+    spacing = (kept.max(axis=0) - kept.min(axis=0)) / len(kept)
     harmless = np.abs(error).max(axis=0) <= np.minimum(1e-6, 1e-3 * spacing)
-    return None if np.all(harmless) else error.astype(np.float32)
+    return None if harmless.all() else error.astype(np.float32)
 
 
 @jax.jit

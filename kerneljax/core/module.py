@@ -4,7 +4,8 @@ import dataclasses
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -16,6 +17,7 @@ from kerneljax.core.arrays import float_dtype, is_traced, nan_unless
 from kerneljax.core.fields import REAL, Constraint, static
 from kerneljax.core.functions import Captured, Closure, Foreign, is_library_function
 from kerneljax.core.mesh import on_any_mesh
+from kerneljax.core.methods import Method
 
 T = TypeVar("T")
 
@@ -48,6 +50,14 @@ class Module(eqx.Module):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+    if not TYPE_CHECKING:  # or any attribute would pass for valid
+
+        def __getattribute__(self, name: str) -> Any:
+            value = object.__getattribute__(self, name)
+            if type(value) is MethodType and value.__self__ is self and name[:2] != "__":
+                return Method(value.__func__, self)
+            return value
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
@@ -180,7 +190,7 @@ def is_numeric(value: Any) -> bool:
 
 def _as_subtree(name: str, value: Any) -> PyTree:
     """`value` as a pytree that has array leaves only."""
-    if value is None or isinstance(value, Module | Closure | Captured | Foreign):
+    if value is None or isinstance(value, Module | Method | Closure | Captured | Foreign):
         return value
     if isinstance(value, Fixed):
         raise TypeError(f"Single entries of {name} cannot be fixed: wrap the whole field in fixed.")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kerneljax.core.arrays import float_dtype, is_float, is_traced, safe_divide
+from kerneljax.core.arrays import float_dtype, is_float, is_traced, on_device, safe_divide
 from kerneljax.core.fields import Constraint, data, static
 from kerneljax.core.inputs import Rows, shape_of
 from kerneljax.core.module import Module, as_parameter
@@ -91,7 +91,7 @@ def as_labels(
     if isinstance(class_weight, tuple) and not kept.all():
         masked = set(_distinct(np.asarray(values)[~kept])[0]) - set(classes)
         hidden = tuple(label for label, _ in class_weight if _spelling(label, masked) in masked)
-    return Labels(jnp.asarray(index), classes, largest if is_few else rows.n, hidden)
+    return Labels(on_device(index), classes, largest if is_few else rows.n, hidden)
 
 
 def decode(index: Array, classes: tuple[Any, ...]) -> np.ndarray:
