@@ -148,14 +148,14 @@ def test_impossible_targets_are_refused():
 
 
 @pytest.mark.parametrize(
-    "classes", [("no", "yes"), (1, 2), (-1, 1), ("a", "b", "c"), (1, 2, 3)], ids=str
+    "classes", [("no", "yes"), (False, True), (1, 2), (-1, 1), ("a", "b", "c"), (1, 2, 3)], ids=str
 )
 def test_labels_of_any_type_give_what_their_indices_give(classes):
     index, k = np.digitize(y, [2.0, 2.6][: len(classes) - 1]), len(classes)
     gp = kj.VariationalGP(1.7 * kj.RBF(0.8), Z, kj.Bernoulli() if k == 2 else kj.Softmax(k))
     labels, plain = [classes[i] for i in index], gp.condition(X, index)
     post = gp.condition(X, labels)
-    assert post.classes == classes
+    assert repr(post.classes) == repr(classes)
     assert list(post.predict_class(X)) == [classes[i] for i in plain.predict_proba(X).argmax(1)]
     # Later calls may see one class only.
     first = np.flatnonzero(index == 0)

@@ -288,6 +288,8 @@ class Categorical(Likelihood):
                 is_signed = np.any(on_host(super().as_targets(y, rows)) < 0)
         except (TypeError, ValueError, NumericalError):
             return self.replace(classes=as_labels(y, rows, rows.mask, None).classes)
+        if self.n_classes == 2 and on_host(y).dtype == bool:
+            return self.replace(classes=(False, True))
         return self.replace(classes=(-1, 1)) if is_signed else self
 
 
