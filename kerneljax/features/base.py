@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot
+from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
@@ -41,7 +42,8 @@ class FeatureMap(Module):
     def __call__(self, X: Any) -> Array:
         """The features, `(n, D)`."""
         rows = as_rows(X)
-        return _features(self.admitted(rows), rows.values)
+        features, info = _features(self.admitted(rows), rows.values)
+        return info.deliver(features)
 
     def as_kernel(self) -> "FeatureKernel":
         """The kernel $\\phi(x) \\cdot \\phi(y)$."""
@@ -131,5 +133,6 @@ def feature_map(kernel: Kernel) -> FeatureMap | None:
 
 
 @jax.jit
-def _features(phi: FeatureMap, X: PyTree) -> Array:
-    return map_rows(phi.bind(), X, 16 * tuning().tile)
+def _features(phi: FeatureMap, X: PyTree) -> tuple[Array, Info]:
+    features = map_rows(phi.bind(), X, 16 * tuning().tile)
+    return features, Info.of().require(jnp.isfinite(features).all(), Status.NOT_FINITE)

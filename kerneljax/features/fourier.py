@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, inner, n_rows, safe_sqrt, take
+from kerneljax.core.arrays import epsilon, float_dtype, inner, n_rows, nan_unless, safe_sqrt, take
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.module import Module
@@ -76,6 +76,9 @@ class FourierFeatures(KernelFeatures):
             for (kernel, inputs), draw in zip(term.factors, draws, strict=True):
                 height, angle = draw.wave(kernel, inputs, n)
                 amplitude, phase = amplitude * height, phase + angle
+            # Far from the origin, rounding would turn the phases to noise.
+            is_lost = jnp.mean(epsilon() * jnp.abs(phase[:, :16]) > 0.03, 1, keepdims=True) > 0.5
+            amplitude = nan_unless(~is_lost, amplitude.astype(phase.dtype))
             cos, sin = (amplitude * n**-0.5 * wave(phase) for wave in (jnp.cos, jnp.sin))
             # An odd one out is cos + sin, whose cross terms average to zero.
             columns += [cos[:, :-1], sin[:, :-1], (cos + sin)[:, -1:]] if width % 2 else [cos, sin]
