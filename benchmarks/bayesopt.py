@@ -1,6 +1,6 @@
 """Bayesian optimisation against BoTorch: the time of a step, and the regret that a run reaches.
 
-Arguments pick the parts, "step" and "regret"; a number sets the seeds.
+Arguments pick the parts, "step" and "regret", and the problems; a number sets the seeds.
 """
 
 import statistics
@@ -22,7 +22,7 @@ import kerneljax as kj
 from benchmarks.timing import duration, fact, header, once, row, seconds
 
 # The function, the budget, and the size of the initial design that both sides share.
-PROBLEMS = {"Branin": (Branin(), 40, 6), "Hartmann 6": (Hartmann(6), 60, 14)}
+PROBLEMS = {"Branin": (Branin(), 40, 6), "Hartmann": (Hartmann(6), 60, 14)}
 
 
 def evaluate(function, x):
@@ -80,10 +80,12 @@ def compare_regrets(name, function, budget, initial, seeds):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")  # BoTorch reports each restart of its optimisers
-    parts = [word for word in sys.argv[1:] if not word.isdigit()] or ["step", "regret"]
+    parts = [word for word in sys.argv if word in ("step", "regret")] or ["step", "regret"]
     seeds = next((int(word) for word in sys.argv[1:] if word.isdigit()), 20)
     header("Bayesian optimisation with log expected improvement, float64")
-    for name, problem in PROBLEMS.items():
+    torch.set_num_threads(1)  # at this size, more only wait for each other
+    for name in [word for word in sys.argv if word in PROBLEMS] or PROBLEMS:
+        problem = PROBLEMS[name]
         if "step" in parts:
             time_steps(name, *problem)
         if "regret" in parts:

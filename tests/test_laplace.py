@@ -110,6 +110,29 @@ def test_labels_of_any_type_and_masked_rows():
     close(nothing.mean_and_variance(NEW), np.repeat([[0.4], [6.0]], 4, axis=1))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [2, 3])
+def test_float32_is_right_or_refused(classes):
+    X, y = labelled(classes, 150)
+    probabilities = lambda v: kj.LaplaceGP(v * kj.RBF(3.0)).condition(X, y).predict_proba(NEW)
+    expected = {variance: probabilities(variance) for variance in (1e-6, 30.0, 1e3)}
+    with jax.enable_x64(False):
+        for variance, exact in expected.items():
+            close(probabilities(variance), exact, 3e-3)
+        for variance in (1e5, 1e9):
+            with pytest.raises(kj.NumericalError, match="jax_enable_x64"):
+                probabilities(variance)
+
+
+@pytest.mark.slow
+@pytest.mark.float32
+def test_tune_reaches_the_evidence_of_scikit_learn_in_any_units():
+    X, y = labelled(2)
+    expected = GaussianProcessClassifier(1.0 * RBF()).fit(X, y).log_marginal_likelihood()
+    result = kj.tune(kj.LaplaceGP(1.0 * kj.RBF(), mean=kj.fixed(0.0)), 1e4 * X + 3e4, y)
+    close(-result.loss, expected, 1e-4)
+
+
 def test_bad_input_is_named():
     X, y = labelled(2)
     with pytest.raises(ValueError, match=r"y has shape \(29,\) but X has shape \(30, 2\)"):

@@ -56,6 +56,15 @@ def test_loss_is_the_held_out_log_loss_with_its_derivatives():
     close(curvature, differences(lambda C: differences(expected, C, 1e-2)[0], [2.5], 1e-2)[0], 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.float32
+def test_several_tiles_at_any_cost_and_far_from_the_origin():
+    X, y = labelled(3, 150)
+    for C in (1e-6, 2.5, 100.0):
+        f = LOGISTIC(C).fit(X + 1000, y)
+        close(f.predict_proba(NEW + 1000), linear(X, y, C=C).predict_proba(NEW), 3e-3)
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_linear_kernel_is_the_perceptron(classes):
     X, y = labelled(classes)
