@@ -55,7 +55,15 @@ from kerneljax.models.bayesopt.loop import BayesianOptimizer
 from kerneljax.models.bayesopt.proposal import optimize_acquisition
 from kerneljax.models.calibration import Calibrated
 from kerneljax.models.classifier import Classifier
+from kerneljax.models.components.kmeans import Clusters, KernelKMeans
 from kerneljax.models.components.pca import KernelPCA, PrincipalComponents
+from kerneljax.models.components.spectral import (
+    DiffusionMap,
+    GraphEmbedding,
+    LaplacianEigenmaps,
+    SpectralClustering,
+    SpectralClusters,
+)
 from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.falkon import Falkon
@@ -110,6 +118,7 @@ __all__ = [
     "ChiSquared",
     "Cholesky",
     "Classifier",
+    "Clusters",
     "ConfidenceBound",
     "Constant",
     "ConvergenceWarning",
@@ -121,6 +130,7 @@ __all__ = [
     "DataScale",
     "Derivative",
     "Diffusion",
+    "DiffusionMap",
     "Eigh",
     "EmpiricalNTK",
     "Energy",
@@ -131,6 +141,7 @@ __all__ = [
     "Gaussian",
     "GeneralMatern",
     "Gibbs",
+    "GraphEmbedding",
     "GraphMatern",
     "Graphlet",
     "GridSearch",
@@ -138,6 +149,7 @@ __all__ = [
     "InverseMultiquadric",
     "Kernel",
     "KernelExpansion",
+    "KernelKMeans",
     "KernelLogistic",
     "KernelPCA",
     "KernelPerceptron",
@@ -146,6 +158,7 @@ __all__ = [
     "LaplaceGP",
     "LaplacePosterior",
     "Laplacian",
+    "LaplacianEigenmaps",
     "LargestVariance",
     "Likelihood",
     "Linear",
@@ -176,6 +189,8 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "SparseGP",
+    "SpectralClustering",
+    "SpectralClusters",
     "SpectralMixture",
     "Spectrum",
     "Stationary",

@@ -28,6 +28,8 @@ from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.linalg.lanczos import TIE, Ritz
 from kerneljax.linalg.platform import device_bytes
 
+_TRUSTED_SHARE = 1e-2
+
 
 class Eigenpairs(NamedTuple):
     """`A V = V L`, largest first. Values and vectors are zero beyond the numerical rank.
@@ -59,6 +61,13 @@ class Eigenpairs(NamedTuple):
         own = jnp.diag(jnp.diagonal(change))
         series = change - own + (exponent - 1) / 2 * (dot(change, change) - own * own)
         return is_live * (jnp.diag(values**exponent) + exponent * base**exponent * series)
+
+    def is_resolved(self, exponent: float | Array) -> Array:
+        """Whether rounding moves or hides the last of `values**exponent` by little of the first."""
+        last = jnp.maximum(self.values[-1], self.rounding)
+        first = jnp.maximum(self.values[0], self.rounding)
+        share = safe_divide(self.rounding, last) * safe_divide(last, first) ** exponent
+        return jnp.maximum(share, safe_divide(self.rounding, first)) <= _TRUSTED_SHARE
 
 
 class EigenSolver(Module):
@@ -123,8 +132,8 @@ class Lanczos(EigenSolver):
         tol: the angle between each vector and the exact subspace, unless rounding allows no
             better. By default 1e-9 in float64 and 1e-5 in float32.
         max_steps: a search that needs more products with the matrix has failed.
-        max_bytes: half the kernel matrix is kept between steps if it fits in this, by default a
-            quarter of the device's memory. Otherwise each step computes it anew.
+        max_bytes: the kernel matrix is kept between steps if it fits in this, by default an
+            eighth of the device's memory. Otherwise each step computes it anew.
 
     >>> pca = kj.KernelPCA(kj.RBF(), solver=kj.Lanczos(max_bytes=0))
     >>> bool(pca.fit(np.linspace(0, 5, 500)).info.ok)

@@ -38,11 +38,12 @@ class _State(NamedTuple):
     basis: Array  # orthonormal rows, and rows of zeros
     images: Array  # the operator applied to each
     projected: Array  # basis @ images.T
+    is_used: Array
+    values: Array  # the eigenpairs of `projected`
+    rotation: Array
+    residuals: Array
     filled: Array
-    block: Array  # what is to be added next
-    values: Array
-    vectors: Array
-    error: Array
+    error: Array  # as a multiple of the goal
     steps: Array
 
 
@@ -53,56 +54,64 @@ def rounding(values: Array, hidden: Array) -> Array:
 
 def sizes(k: int) -> tuple[int, int]:
     """The rows of a block and of the basis, for k eigenpairs."""
-    width = (k + 9) // 8 * 8
-    return width, width * (8 if width <= 16 else 6 if width <= 32 else 4)
+    width = (k + 8) // 8 * 8
+    return width, width * (12 if width <= 8 else 8 if width <= 16 else 6 if width <= 32 else 4)
 
 
 def iterate(multiply: Operator, n: int, k: int, hidden: Array, tol: float, max_steps: int) -> Ritz:
     """Until the k vectors are within an angle `tol` of their subspace, or as near as can be."""
     width, size = sizes(k)
-    put = jax.lax.dynamic_update_slice_in_dim
 
-    def step(state: _State) -> _State:
-        block = _orthonormal(state.block, state.basis)
+    def is_wanted(values: Array) -> Array:
+        return values[:width] >= values[k - 1] - TIE * rounding(values, hidden)
+
+    def extend(state: _State) -> _State:
+        def put(array: Array, part: Array, axis: int = 0) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(array, part, state.filled, axis)
+
+        block = _orthonormal(safe_divide(state.residuals, lengths(state.residuals.T)[:, None]))
+        block = _orthonormal(_outside(state.basis, block))
         image = multiply(block.T).T
-        basis = put(state.basis, block, state.filled, 0)
-        images = put(state.images, image, state.filled, 0)
-        rows = inner(image, basis)
-        projected = put(put(state.projected, rows, state.filled, 0), rows.T, state.filled, 1)
-        values, rotation = _ritz(projected, jnp.any(basis != 0, axis=1))
+        basis, images = put(state.basis, block), put(state.images, image)
+        columns, is_used = inner(basis, image), put(state.is_used, jnp.any(block != 0, axis=1))
+        projected = put(put(state.projected, columns, 1), columns.T)
+        values, rotation = _ritz(projected, is_used)
 
-        best = values[:width]
-        residuals = dot(rotation[:width], images)
         # Removing all of the basis, not the Ritz vector alone, removes the rounding within it too.
-        residuals -= dot(inner(residuals, basis), basis)
-        noise = rounding(best, hidden)
-        goal = jnp.maximum(tol * (best - best[k]), noise / 2)
-        is_wanted = best >= best[k - 1] - TIE * noise
-        error = jnp.max(safe_divide(lengths(residuals.T), goal), where=is_wanted, initial=0)
-        vectors = dot(rotation[:width], basis) * is_wanted[:, None]
+        residuals = _outside(basis, dot(rotation[:width], images))
+        goal = jnp.maximum(tol * (values[:width] - values[k]), rounding(values, hidden) / 2)
+        error = jnp.max(safe_divide(lengths(residuals.T), goal), where=is_wanted(values), initial=0)
+        progress = state.filled + width, jnp.where(jnp.isfinite(columns).all(), error, jnp.nan)
+        space = basis, images, projected, is_used, values, rotation, residuals
+        return _State(*space, *progress, state.steps + 1)
 
-        def restart() -> tuple[Array, Array, Array, Array]:
-            half, spare = rotation[: size // 2], ((0, size - size // 2), (0, 0))
-            kept = jnp.diag(values * (jnp.arange(size) < size // 2))
-            turned = jnp.pad(dot(half, basis), spare), jnp.pad(dot(half, images), spare)
-            return *turned, kept, jnp.full_like(state.filled, size // 2)
+    def goes_on(state: _State) -> Array:
+        return (state.error > 1) & (state.steps < max_steps)
 
-        filled = state.filled + width
-        space = jax.lax.cond(filled == size, restart, lambda: (basis, images, projected, filled))
-        error = jnp.where(jnp.isfinite(rows).all(), error, jnp.nan)
-        return _State(*space, residuals, best, vectors, error, state.steps + 1)
+    def cycle(state: _State) -> _State:
+        """Fill the basis, then keep the better half of its Ritz vectors."""
+        state = jax.lax.while_loop(lambda s: goes_on(s) & (s.filled < size), extend, state)
+        half, spare = state.rotation[: size // 2], (0, size // 2)
+        return state._replace(
+            basis=jnp.pad(dot(half, state.basis), (spare, (0, 0))),
+            images=jnp.pad(dot(half, state.images), (spare, (0, 0))),
+            projected=jnp.diag(jnp.pad(state.values[: size // 2], spare)),
+            is_used=jnp.pad(jnp.any(half != 0, axis=1), spare),
+            filled=jnp.full_like(state.filled, size // 2),
+        )
 
     start, zero = random.normal(jax.random.key(0), width, n), jnp.zeros((), int)
-    empty = jnp.zeros((size, n), start.dtype)
-    space = empty, empty, jnp.zeros((size, size), start.dtype), zero
-    first = _State(*space, start, start[:, 0], start, jnp.full((), jnp.inf, start.dtype), zero)
-    last = jax.lax.while_loop(lambda s: (s.error > 1) & (s.steps < max_steps), step, first)
+    empty, square = jnp.zeros((size, n), start.dtype), jnp.zeros((size, size), start.dtype)
+    space = empty, empty, square, jnp.zeros(size, bool), square[0], square, start
+    first = _State(*space, zero, jnp.full((), jnp.inf, start.dtype), zero)
+    last = jax.lax.while_loop(goes_on, cycle, first)
     info = (
         Info.of(last.steps, residual=tol * last.error)
         .require(~jnp.isnan(last.error), Status.NOT_FINITE)
         .require(last.error <= 1, Status.OUT_OF_STEPS)
     )
-    return Ritz(last.values, last.vectors.T, rounding(last.values, hidden), info)
+    vectors = last.basis[:width].T * is_wanted(last.values)
+    return Ritz(last.values[:width], vectors, rounding(last.values, hidden), info)
 
 
 def _ritz(projected: Array, is_used: Array) -> tuple[Array, Array]:
@@ -114,13 +123,12 @@ def _ritz(projected: Array, is_used: Array) -> tuple[Array, Array]:
     return (bound * values * is_real)[::-1], (vectors * is_real).T[::-1]
 
 
-def _orthonormal(block: Array, basis: Array) -> Array:
-    """Orthonormal rows for what `block` adds to `basis`; zeros for directions lost to rounding."""
+def _outside(basis: Array, block: Array) -> Array:
+    return block - dot(inner(basis, block).T, basis)
 
-    def improve(_: int, block: Array) -> Array:
-        block -= dot(inner(block, basis), basis)
-        values, vectors = jnp.linalg.eigh(inner(block, block))
-        scales = jnp.where(values > 100 * epsilon(), jax.lax.rsqrt(values), 0)
-        return dot((vectors * scales).T, block)
 
-    return jax.lax.fori_loop(0, 2, improve, safe_divide(block, lengths(block.T)[:, None]))
+def _orthonormal(block: Array) -> Array:
+    """For rows of about unit length. Directions that are lost to rounding become zeros."""
+    values, vectors = jnp.linalg.eigh(inner(block, block))
+    scales = jnp.where(values > 100 * epsilon(), jax.lax.rsqrt(values), 0)
+    return dot((vectors * scales).T, block)

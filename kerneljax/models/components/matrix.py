@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, float_dtype, n_rows, take
+from kerneljax.core.arrays import by_row, dot, epsilon, float_dtype, n_rows, take
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import Rows, as_rows, as_weights
@@ -14,7 +14,7 @@ from kerneljax.core.module import Module
 from kerneljax.features.base import feature_map
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
-from kerneljax.linalg import symmetric, tiles
+from kerneljax.linalg import tiles
 from kerneljax.linalg.platform import device_bytes, tuning
 from kerneljax.linalg.sharding import devices_of
 from kerneljax.models.expansion import KernelExpansion, evaluate
@@ -22,6 +22,8 @@ from kerneljax.models.linear import FeatureExpansion
 from kerneljax.models.regression import admit_kernel, with_kernel
 
 Function = KernelExpansion | FeatureExpansion
+# Up to so many rows, the stored matrix is differentiated as it stands, which compiles sooner.
+_SMALL = 128
 
 
 class KernelMatrix(NamedTuple):
@@ -29,8 +31,7 @@ class KernelMatrix(NamedTuple):
 
     Attributes:
         features: `(n, D)`, if the kernel is a feature map. A product then takes O(n D).
-        whole: the matrix, if it is a single tile.
-        stored: its lower tiles, with no gradient, if they fit.
+        stored: the matrix, if it fits. Otherwise each product is a sweep.
         index: the row numbers, if the diagonal is to count as zero.
     """
 
@@ -38,7 +39,6 @@ class KernelMatrix(NamedTuple):
     X: PyTree
     points: Points | None = None
     features: Array | None = None
-    whole: Array | None = None
     stored: Array | None = None
     index: Array | None = None
 
@@ -51,15 +51,10 @@ class KernelMatrix(NamedTuple):
         if (phi := feature_map(kernel)) is not None:
             return matrix._replace(features=tiles.map_rows(phi.bind(), X, 4 * tuning().tile))
         matrix = matrix._replace(points=kernel.points(X))
-        if devices_of(X):
+        limit = device_bytes() // 8 if max_bytes is None else max_bytes
+        if devices_of(X) or n * n * float_dtype().itemsize > limit:
             return matrix
-        if n <= tuning().sum_tile:
-            return matrix._replace(whole=matrix.tile(matrix.rows, matrix.rows, same=True))
-        limit = device_bytes() // 4 if max_bytes is None else max_bytes
-        if n * (n + tuning().sum_tile) // 2 * float_dtype().itemsize > limit:
-            return matrix
-        constant = jax.lax.stop_gradient(matrix)
-        return matrix._replace(stored=symmetric.lower_tiles(constant.tile, constant.rows))
+        return matrix._replace(stored=matrix.tile(matrix.rows, matrix.rows, same=True))
 
     @property
     def rows(self) -> PyTree:
@@ -82,12 +77,23 @@ class KernelMatrix(NamedTuple):
         b = take(self.points, chosen)
         return tiles.map_rows(lambda a: self.kernel.strict_tile(a, b), self.points, 2**14)
 
+    def is_non_negative(self, is_kept: Array) -> Array:
+        """Up to rounding. Features only approximate a kernel, so their entries are not tested."""
+        if self.features is not None:
+            return jnp.asarray(True)
+        K = jax.lax.stop_gradient(self)
+        least = -100 * epsilon() * jnp.max(K.diagonal(), where=is_kept, initial=0)
+        if K.stored is not None:
+            return ~jnp.any(K.stored < least)  # masked rows are copies of a kept one
+        below = lambda a, b: (K.tile(a, b) < least).astype(float_dtype())  # noqa: E731
+        return ~tiles.matvec(below, K.rows, K.rows, is_kept.astype(float_dtype())).any()
+
     def __matmul__(self, V: Array) -> Array:
         """The product with `(n, t)`."""
-        if self.whole is not None:
-            return dot(self.whole, V)
+        if self.stored is not None:
+            return dot(self.stored, V) if len(V) <= _SMALL else _product(self, V)
         if self.features is None:
-            return self.sweep(V) if devices_of(self.X) else _product(self, V)
+            return self.sweep(V)
         product = dot(self.features, dot(V.T, self.features).T)
         return product if self.index is None else product - self.diagonal()[:, None] * V
 
@@ -104,18 +110,26 @@ class KernelMatrix(NamedTuple):
 
 @jax.custom_jvp
 def _product(K: KernelMatrix, V: Array) -> Array:
-    return symmetric.product(K.tile, K.rows, K.stored, V)
+    # XLA's CPU code would fuse what made `V` into the product, which can then take a hundred times
+    # as long. It fuses across an optimization barrier, but not into a branch.
+    return jax.lax.cond(jnp.any(V != 0), lambda: dot(K.stored, V), lambda: V)  # pyright: ignore
 
 
 @_product.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # Derivatives go by the sweep, which keeps no tile.
+    # Derivatives go by the sweep, so that no further (n, n) array is needed.
     return jax.jvp(KernelMatrix.sweep, primals, tangents)
 
 
 def outputs(f: Function, X: PyTree) -> Array:
     """`f(X)` on checked inputs."""
     return evaluate(f, X) if isinstance(f, KernelExpansion) else f.outputs(X)
+
+
+def are_equal(X: PyTree, weights: Array) -> Array:
+    """Whether all rows that have weight are the same, so that there is no variance to lose."""
+    same = lambda x: (x == x[jnp.argmax(weights)]) | by_row(weights == 0, x)  # noqa: E731
+    return jnp.stack([same(leaf).all() for leaf in jax.tree.leaves(X)]).all()
 
 
 class Unsupervised(Module):

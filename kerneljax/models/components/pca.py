@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import (
-    by_row,
     dot,
     inner,
     safe_divide,
@@ -19,7 +18,7 @@ from kerneljax.core.arrays import (
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import as_rows, check_count
-from kerneljax.linalg.eigen import Eigenpairs, EigenSolver, Lanczos, check_eigen_solver
+from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.tiles import map_rows
 from kerneljax.models.components.matrix import (
@@ -27,12 +26,10 @@ from kerneljax.models.components.matrix import (
     Function,
     KernelMatrix,
     Unsupervised,
+    are_equal,
     outputs,
 )
 from kerneljax.optimize.minimize import minimize
-
-# The largest share of the first component's size by which rounding may move another.
-_TRUSTED_SHARE = 1e-2
 
 
 class KernelPCA(Unsupervised):
@@ -136,7 +133,7 @@ def _fit(model: KernelPCA, X: PyTree, weights: Array) -> PrincipalComponents:
     projections = K @ coefficients
     bias = -dot(shares, projections)
     info = pairs.info.require(weights.any(), Status.TOO_FEW_ROWS).require(
-        is_resolved(pairs) | _are_equal(X, weights), Status.CANCELLATION
+        pairs.is_resolved(0.5) | are_equal(X, weights), Status.CANCELLATION
     )
     is_kept = weights > 0
     results = (
@@ -150,18 +147,6 @@ def _fit(model: KernelPCA, X: PyTree, weights: Array) -> PrincipalComponents:
     spreads = jnp.where(is_kept, jnp.maximum(K.diagonal() - 2 * means + level, 0), -1)
     mean = K.function(shares, jnp.zeros_like(level))
     return PrincipalComponents(K.function(coefficients, bias, info), *results, mean, X, spreads)
-
-
-def is_resolved(pairs: Eigenpairs) -> Array:
-    """Whether rounding moves the last component, or hides one, by little beside the first."""
-    least = jnp.maximum(pairs.values[-1], pairs.rounding)
-    error = safe_divide(pairs.rounding, jnp.sqrt(least))
-    return error <= _TRUSTED_SHARE * jnp.sqrt(pairs.values[0])
-
-
-def _are_equal(X: PyTree, weights: Array) -> Array:
-    same = lambda x: (x == x[jnp.argmax(weights)]) | by_row(weights == 0, x)  # noqa: E731
-    return jnp.stack([same(leaf).all() for leaf in jax.tree.leaves(X)]).all()
 
 
 @jax.jit
