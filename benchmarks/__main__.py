@@ -25,6 +25,7 @@ BENCHMARKS = (
     "structured",
     "classification",
     "bayesopt",
+    "embeddings",
     "devices",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")

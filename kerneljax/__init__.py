@@ -55,6 +55,9 @@ from kerneljax.models.bayesopt.loop import BayesianOptimizer
 from kerneljax.models.bayesopt.proposal import optimize_acquisition
 from kerneljax.models.calibration import Calibrated
 from kerneljax.models.classifier import Classifier
+from kerneljax.models.components.cca import CanonicalVariates, KernelCCA
+from kerneljax.models.components.fisher import Discriminants, KernelFisher
+from kerneljax.models.components.ica import IndependentComponents, KernelICA
 from kerneljax.models.components.kmeans import Clusters, KernelKMeans
 from kerneljax.models.components.pca import KernelPCA, PrincipalComponents
 from kerneljax.models.components.spectral import (
@@ -113,6 +116,7 @@ __all__ = [
     "BayesianOptimizer",
     "Bernoulli",
     "Calibrated",
+    "CanonicalVariates",
     "Categorical",
     "ChangePoints",
     "ChiSquared",
@@ -131,6 +135,7 @@ __all__ = [
     "Derivative",
     "Diffusion",
     "DiffusionMap",
+    "Discriminants",
     "Eigh",
     "EmpiricalNTK",
     "Energy",
@@ -145,10 +150,14 @@ __all__ = [
     "GraphMatern",
     "Graphlet",
     "GridSearch",
+    "IndependentComponents",
     "Info",
     "InverseMultiquadric",
     "Kernel",
+    "KernelCCA",
     "KernelExpansion",
+    "KernelFisher",
+    "KernelICA",
     "KernelKMeans",
     "KernelLogistic",
     "KernelPCA",

@@ -73,6 +73,15 @@ def _laplace(k, X, y, mask):
     return gp.loss(X, 1 * (y > 1.2) + (y > 2.2), mask=mask)
 
 
+def _at_new_points(fitted):
+    return jnp.sin(fitted(jnp.array([[0.1, 0.2], [1.0, -0.5]]))).sum()
+
+
+def _discriminants(k, X, y, mask):
+    f = kj.KernelFisher(k, 0.3).fit(X, 1 * (y > 1.7) + (y > 2.4), mask=mask, classes=(0, 1, 2))
+    return _at_new_points(f) + _at_new_points(f.transform)
+
+
 # Scalars of (kernel, X, y, mask).
 MODELS = {
     "likelihood": lambda k, X, y, mask: kj.GP(k, 0.3, mean=0.4).loss(X, y, mask=mask),
@@ -85,6 +94,13 @@ MODELS = {
     "mmd": lambda k, X, y, mask: kj.mmd2(k, X, 0.5 * X + y[:, None], mask_x=mask, mask_y=mask),
     "mmd_power": lambda k, X, y, mask: kj.mmd_power(k, X, X + y[:, None], mask_x=mask, mask_y=mask),
     "hsic": lambda k, X, y, mask: kj.hsic(k, kj.RBF(0.6), X, y, mask=mask),
+    "pca": lambda k, X, y, mask: _at_new_points(kj.KernelPCA(k).fit(X, mask=mask)),
+    "fisher": _discriminants,
+    "cca": lambda k, X, y, mask: _at_new_points(kj.KernelCCA(k, k).fit(X, y, mask=mask).x),
+    "kmeans": lambda k, X, y, mask: _at_new_points(kj.KernelKMeans(k).fit(X, mask=mask)),
+    "eigenmaps": lambda k, X, y, mask: _at_new_points(kj.LaplacianEigenmaps(k).fit(X, mask=mask)),
+    "diffusion": lambda k, X, y, mask: _at_new_points(kj.DiffusionMap(k).fit(X, mask=mask)),
+    "ica": lambda k, X, y, mask: _at_new_points(kj.KernelICA(k).fit(X, mask=mask)),
     "ksd": lambda k, X, y, mask: kj.ksd(k, lambda x: 1 - x, X + y[:, None], mask=mask),
 }
 # Their random numbers depend on the dtype.

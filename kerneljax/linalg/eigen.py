@@ -79,6 +79,15 @@ class EigenSolver(Module):
     def validate(self) -> None:
         check_on_failure(self.on_failure)
 
+    def reserve(self, user: str, n: int, matrices: int, remedy: str) -> None:
+        """Raise unless so many `(n, n)` matrices fit."""
+        needed = matrices * n * n * float_dtype().itemsize
+        if needed > (limit := device_bytes() if self.max_bytes is None else self.max_bytes):
+            raise MemoryError(
+                f"{user} needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
+                f"{int(limit):,}. {remedy}"
+            )
+
     @abc.abstractmethod
     def search(self, multiply: Operator, n: int, k: int, hidden: Array) -> Ritz:
         """More than k approximate pairs, of which the first k have converged."""
@@ -109,12 +118,7 @@ class Eigh(EigenSolver):
     """
 
     def search(self, multiply: Operator, n: int, k: int, hidden: Array) -> Ritz:
-        needed = 5 * n * n * float_dtype().itemsize
-        if needed > (limit := device_bytes() if self.max_bytes is None else self.max_bytes):
-            raise MemoryError(
-                f"Eigh needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
-                f"{int(limit):,}. Use solver=kj.Lanczos(), which need not store the matrix."
-            )
+        self.reserve("Eigh", n, 5, "Use solver=kj.Lanczos(), which need not store the matrix.")
         A = multiply(jnp.eye(n, dtype=float_dtype()))
         is_finite, spare = jnp.isfinite(A).all(), (0, max(0, k + 1 - n))
         values, vectors = jnp.linalg.eigh(jnp.where(is_finite, A, 0))

@@ -69,17 +69,21 @@ def iterate(multiply: Operator, n: int, k: int, hidden: Array, tol: float, max_s
         def put(array: Array, part: Array, axis: int = 0) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(array, part, state.filled, axis)
 
-        block = _orthonormal(safe_divide(state.residuals, lengths(state.residuals.T)[:, None]))
-        block = _orthonormal(_outside(state.basis, block))
+        # The first pass magnifies rounding in the weak directions, and the second takes it out.
+        block = safe_divide(state.residuals, lengths(state.residuals.T)[:, None])
+        for least in (100 * epsilon(), 0.25):
+            block = _orthonormal(_outside(state.basis, block), least)
         image = multiply(block.T).T
         basis, images = put(state.basis, block), put(state.images, image)
-        columns, is_used = inner(basis, image), put(state.is_used, jnp.any(block != 0, axis=1))
+        # From the old images, whose rounding then counts as part of the operator and is worked off.
+        columns, is_used = inner(images, block), put(state.is_used, jnp.any(block != 0, axis=1))
         projected = put(put(state.projected, columns, 1), columns.T)
         values, rotation = _ritz(projected, is_used)
 
         # Removing all of the basis, not the Ritz vector alone, removes the rounding within it too.
         residuals = _outside(basis, dot(rotation[:width], images))
-        goal = jnp.maximum(tol * (values[:width] - values[k]), rounding(values, hidden) / 2)
+        floor = rounding(values, hidden) * jnp.sqrt(1 + state.steps / 8) / 2  # restarts add to it
+        goal = jnp.maximum(tol * (values[:width] - values[k]), floor)
         error = jnp.max(safe_divide(lengths(residuals.T), goal), where=is_wanted(values), initial=0)
         progress = state.filled + width, jnp.where(jnp.isfinite(columns).all(), error, jnp.nan)
         space = basis, images, projected, is_used, values, rotation, residuals
@@ -127,8 +131,8 @@ def _outside(basis: Array, block: Array) -> Array:
     return block - dot(inner(basis, block).T, basis)
 
 
-def _orthonormal(block: Array) -> Array:
-    """For rows of about unit length. Directions that are lost to rounding become zeros."""
+def _orthonormal(block: Array, least: float) -> Array:
+    """Rows for the same span. Directions whose squared length is below `least` become zeros."""
     values, vectors = jnp.linalg.eigh(inner(block, block))
-    scales = jnp.where(values > 100 * epsilon(), jax.lax.rsqrt(values), 0)
+    scales = jnp.where(values > least, jax.lax.rsqrt(values), 0)
     return dot((vectors * scales).T, block)

@@ -16,14 +16,14 @@ from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.models.components.matrix import (
     Fitted,
     KernelMatrix,
-    Unsupervised,
+    KernelModel,
     are_equal,
     outputs,
 )
 from kerneljax.models.expansion import unless_overflowed
 
 
-class KernelKMeans(Unsupervised):
+class KernelKMeans(KernelModel):
     """Minimises $\\sum_i s_i |\\phi(x_i) - \\mu_{c_i}|^2$ over the clusters $c$, with weights $s$.
 
     Lloyd's algorithm runs from `n_starts` draws of greedy k-means++, and the best run is kept. A

@@ -23,7 +23,7 @@ from kerneljax.models.regression import admit_kernel, with_kernel
 
 Function = KernelExpansion | FeatureExpansion
 # Up to so many rows, the stored matrix is differentiated as it stands, which compiles sooner.
-_SMALL = 128
+_SMALL = 1024
 
 
 class KernelMatrix(NamedTuple):
@@ -110,9 +110,7 @@ class KernelMatrix(NamedTuple):
 
 @jax.custom_jvp
 def _product(K: KernelMatrix, V: Array) -> Array:
-    # XLA's CPU code would fuse what made `V` into the product, which can then take a hundred times
-    # as long. It fuses across an optimization barrier, but not into a branch.
-    return jax.lax.cond(jnp.any(V != 0), lambda: dot(K.stored, V), lambda: V)  # pyright: ignore
+    return dot(K.stored, V)  # pyright: ignore
 
 
 @_product.defjvp
@@ -132,8 +130,8 @@ def are_equal(X: PyTree, weights: Array) -> Array:
     return jnp.stack([same(leaf).all() for leaf in jax.tree.leaves(X)]).all()
 
 
-class Unsupervised(Module):
-    """A model of `X` alone. A feature map may stand for its kernel."""
+class KernelModel(Module):
+    """A model of one kernel, for which a feature map may stand."""
 
     kernel: Kernel
 

@@ -25,14 +25,14 @@ from kerneljax.models.components.matrix import (
     Embedding,
     Function,
     KernelMatrix,
-    Unsupervised,
+    KernelModel,
     are_equal,
     outputs,
 )
 from kerneljax.optimize.minimize import minimize
 
 
-class KernelPCA(Unsupervised):
+class KernelPCA(KernelModel):
     """The directions of most variance in feature space: the top eigenvectors of the centred $K$.
 
     A fit takes some ten products with $K$, of O(n^2 n_components) each. With a map to D features as

@@ -22,7 +22,7 @@ from kerneljax.models.components.kmeans import Clusters, KernelKMeans, fit_clust
 from kerneljax.models.components.matrix import (
     Embedding,
     KernelMatrix,
-    Unsupervised,
+    KernelModel,
     are_equal,
     outputs,
 )
@@ -32,7 +32,7 @@ from kerneljax.models.expansion import unless_overflowed
 _FAINT = 1e-30
 
 
-class LaplacianEigenmaps(Unsupervised):
+class LaplacianEigenmaps(KernelModel):
     """The smoothest functions on the kernel's graph: $(D - W) f = \\lambda D f$ with $f^T D f = 1$.
 
     $W$ is the kernel matrix, which must not be negative, with zeros on its diagonal. The embedding
@@ -59,7 +59,7 @@ class LaplacianEigenmaps(Unsupervised):
         return fitted.info.deliver(fitted, self.solver.on_failure)
 
 
-class DiffusionMap(Unsupervised):
+class DiffusionMap(KernelModel):
     """Coordinates $\\lambda_j^t \\psi_j$, whose distances are those between walks of `time` steps.
 
     The walk is on $K_{ij} / (q_i q_j)^\\alpha$, where $q$ holds the row sums of $K$, which must not
@@ -88,7 +88,7 @@ class DiffusionMap(Unsupervised):
         return fitted.info.deliver(fitted, self.solver.on_failure)
 
 
-class SpectralClustering(Unsupervised):
+class SpectralClustering(KernelModel):
     """The normalised cut: k-means on the first `n_clusters - 1` `LaplacianEigenmaps`.
 
     >>> clusters = kj.SpectralClustering(kj.RBF(), n_clusters=2).fit([0, 1, 2, 3, 7, 8])
@@ -153,7 +153,7 @@ def _divide(rows: Array, divisors: Array) -> Array:
 
 
 class SpectralClusters(Module):
-    """What `SpectralClustering.fit` returns. Clusters are numbered in the order of their first rows.
+    """What `SpectralClustering.fit` returns. Clusters are numbered as by `KernelKMeans`.
 
     Attributes:
         graph: the embedding, which is differentiable.
