@@ -20,18 +20,18 @@ def error(found, exact):
 
 
 def pca(n):
-    """Against each solver of the peer's that comes within 1e-6 of the exact embedding."""
+    """Against each solver of the peer's that comes within 1e-8 of the exact embedding."""
     X = np.random.default_rng(0).normal(size=(n, 8))
     make = functools.partial(decomposition.KernelPCA, 10, kernel="rbf", gamma=1 / 8, random_state=0)
     options = {
         "ARPACK": {"eigen_solver": "arpack"},
-        "ARPACK at 1e-7": {"eigen_solver": "arpack", "tol": 1e-7},
+        "ARPACK at 1e-9": {"eigen_solver": "arpack", "tol": 1e-9},
         "randomized": {"eigen_solver": "randomized"},
     } | ({"dense": {"eigen_solver": "dense"}} if n <= 2000 else {})
     time, fitted = seconds(kj.KernelPCA(kj.RBF(2.0), 10).fit, X)
     runs = {name: peer_seconds(make(**given).fit_transform, X) for name, given in options.items()}
     errors = {name: error(Z, runs["ARPACK"][1]) for name, (_, Z) in runs.items()}
-    peers = {name: t for name, (t, _) in runs.items() if errors[name] < 1e-6}
+    peers = {name: t for name, (t, _) in runs.items() if errors[name] < 1e-8}
     others = ", ".join(f"{name} {e:.0e}" for name, e in errors.items() if e)
     note = f"within {error(fitted.embedding, runs['ARPACK'][1]):.0e} of ARPACK; {others}"
     row(f"`KernelPCA`, n = {n:,}", time, peers, 2 if n == 8000 else 1, note)

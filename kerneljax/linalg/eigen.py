@@ -133,8 +133,8 @@ class Lanczos(EigenSolver):
     A matrix that is hardly larger than the basis would be is decomposed whole, as by `Eigh`.
 
     Attributes:
-        tol: the angle between each vector and the exact subspace, unless rounding allows no
-            better. By default 1e-9 in float64 and 1e-5 in float32.
+        tol: a bound on the angle between each vector and the exact subspace, unless rounding
+            allows no better. By default 1e-7 in float64 and 1e-5 in float32.
         max_steps: a search that needs more products with the matrix has failed.
         max_bytes: the kernel matrix is kept between steps if it fits in this, by default an
             eighth of the device's memory. Otherwise each step computes it anew.
@@ -155,7 +155,7 @@ class Lanczos(EigenSolver):
     def search(self, multiply: Operator, n: int, k: int, hidden: Array) -> Ritz:
         if n <= 2 * lanczos.sizes(k)[1]:
             return Eigh().search(multiply, n, k, hidden)
-        tol = self.tol or (1e-5 if is_single() else 1e-9)
+        tol = self.tol or (1e-5 if is_single() else 1e-7)
         return lanczos.iterate(multiply, n, k, hidden, tol, self.max_steps)
 
 

@@ -1,8 +1,8 @@
 """The largest eigenpairs of a symmetric operator, by block Lanczos with thick restarts.
 
-Each step adds the residuals of the best Ritz vectors to the basis, which is the next Lanczos block.
-A block is at least as wide as the number of pairs that are wanted, so no repeated eigenvalue is
-missed. A full basis restarts from its better half. Vectors are rows here, which XLA reads faster.
+A cycle fills half the basis with Lanczos blocks, starting from the residuals of the best Ritz
+vectors, and keeps the better half of the new ones. A block is wider than the number of pairs that
+are wanted, so no repeated eigenvalue is missed. Vectors are rows here.
 """
 
 from typing import NamedTuple
@@ -34,17 +34,11 @@ class Ritz(NamedTuple):
     info: Info
 
 
-class _State(NamedTuple):
+class _Space(NamedTuple):
     basis: Array  # orthonormal rows, and rows of zeros
     images: Array  # the operator applied to each
     projected: Array  # basis @ images.T
-    is_used: Array
-    values: Array  # the eigenpairs of `projected`
-    rotation: Array
-    residuals: Array
-    filled: Array
-    error: Array  # as a multiple of the goal
-    steps: Array
+    residuals: Array  # what is to be added next
 
 
 def rounding(values: Array, hidden: Array) -> Array:
@@ -61,61 +55,60 @@ def sizes(k: int) -> tuple[int, int]:
 def iterate(multiply: Operator, n: int, k: int, hidden: Array, tol: float, max_steps: int) -> Ritz:
     """Until the k vectors are within an angle `tol` of their subspace, or as near as can be."""
     width, size = sizes(k)
+    half = size // 2
 
     def is_wanted(values: Array) -> Array:
         return values[:width] >= values[k - 1] - TIE * rounding(values, hidden)
 
-    def extend(state: _State) -> _State:
+    def extend(i: Array, space: _Space) -> _Space:
         def put(array: Array, part: Array, axis: int = 0) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(array, part, state.filled, axis)
+            return jax.lax.dynamic_update_slice_in_dim(array, part, half + i * width, axis)
 
         # The first pass magnifies rounding in the weak directions, and the second takes it out.
-        block = safe_divide(state.residuals, lengths(state.residuals.T)[:, None])
+        block = safe_divide(space.residuals, lengths(space.residuals.T)[:, None])
         for least in (100 * epsilon(), 0.25):
-            block = _orthonormal(_outside(state.basis, block), least)
+            block = _orthonormal(_outside(space.basis, block), least)
         image = multiply(block.T).T
-        basis, images = put(state.basis, block), put(state.images, image)
+        basis, images = put(space.basis, block), put(space.images, image)
         # From the old images, whose rounding then counts as part of the operator and is worked off.
-        columns, is_used = inner(images, block), put(state.is_used, jnp.any(block != 0, axis=1))
-        projected = put(put(state.projected, columns, 1), columns.T)
-        values, rotation = _ritz(projected, is_used)
+        columns = inner(images, block)
+        projected = put(put(space.projected, columns, 1), columns.T)
+        return _Space(basis, images, projected, image - dot(columns.T, basis))
 
+    def cycle(state: tuple[_Space, Array, Array, Array]) -> tuple[_Space, Array, Array, Array]:
+        basis, images, projected, _ = jax.lax.fori_loop(0, half // width, extend, state[0])
+        values, rotation = _ritz(projected, jnp.any(basis != 0, axis=1))
+        vectors, images = (_lengthened(dot(rotation[:half], rows)) for rows in (basis, images))
         # Removing all of the basis, not the Ritz vector alone, removes the rounding within it too.
-        residuals = _outside(basis, dot(rotation[:width], images))
-        floor = rounding(values, hidden) * jnp.sqrt(1 + state.steps / 8) / 2  # restarts add to it
+        residuals, steps = _outside(basis, images[:width]), state[3] + half // width
+        floor = rounding(values, hidden) * jnp.minimum(0.5 + steps / 32, 16)  # restarts add to it
         goal = jnp.maximum(tol * (values[:width] - values[k]), floor)
         error = jnp.max(safe_divide(lengths(residuals.T), goal), where=is_wanted(values), initial=0)
-        progress = state.filled + width, jnp.where(jnp.isfinite(columns).all(), error, jnp.nan)
-        space = basis, images, projected, is_used, values, rotation, residuals
-        return _State(*space, *progress, state.steps + 1)
+        space = _Space(vectors, images, jnp.diag(_lengthened(values[:half])), residuals)
+        return space, values, jnp.where(jnp.isfinite(projected).all(), error, jnp.nan), steps
 
-    def goes_on(state: _State) -> Array:
-        return (state.error > 1) & (state.steps < max_steps)
-
-    def cycle(state: _State) -> _State:
-        """Fill the basis, then keep the better half of its Ritz vectors."""
-        state = jax.lax.while_loop(lambda s: goes_on(s) & (s.filled < size), extend, state)
-        half, spare = state.rotation[: size // 2], (0, size // 2)
-        return state._replace(
-            basis=jnp.pad(dot(half, state.basis), (spare, (0, 0))),
-            images=jnp.pad(dot(half, state.images), (spare, (0, 0))),
-            projected=jnp.diag(jnp.pad(state.values[: size // 2], spare)),
-            is_used=jnp.pad(jnp.any(half != 0, axis=1), spare),
-            filled=jnp.full_like(state.filled, size // 2),
-        )
-
-    start, zero = random.normal(jax.random.key(0), width, n), jnp.zeros((), int)
-    empty, square = jnp.zeros((size, n), start.dtype), jnp.zeros((size, size), start.dtype)
-    space = empty, empty, square, jnp.zeros(size, bool), square[0], square, start
-    first = _State(*space, zero, jnp.full((), jnp.inf, start.dtype), zero)
-    last = jax.lax.while_loop(goes_on, cycle, first)
-    info = (
-        Info.of(last.steps, residual=tol * last.error)
-        .require(~jnp.isnan(last.error), Status.NOT_FINITE)
-        .require(last.error <= 1, Status.OUT_OF_STEPS)
+    start = random.normal(jax.random.key(0), width, n)
+    empty, square = (jnp.zeros((size, m), start.dtype) for m in (n, size))
+    first = (
+        _Space(empty, empty, square, start),
+        square[0],
+        jnp.inf + square[0, 0],
+        jnp.zeros((), int),
     )
-    vectors = last.basis[:width].T * is_wanted(last.values)
-    return Ritz(last.values[:width], vectors, rounding(last.values, hidden), info)
+    space, values, error, steps = jax.lax.while_loop(
+        lambda state: (state[2] > 1) & (state[3] < max_steps), cycle, first
+    )
+    info = (
+        Info.of(steps, residual=tol * error)
+        .require(~jnp.isnan(error), Status.NOT_FINITE)
+        .require(error <= 1, Status.OUT_OF_STEPS)
+    )
+    vectors = space.basis[:width].T * is_wanted(values)
+    return Ritz(values[:width], vectors, rounding(values, hidden), info)
+
+
+def _lengthened(rows: Array) -> Array:
+    return jnp.concatenate([rows, jnp.zeros_like(rows)])
 
 
 def _ritz(projected: Array, is_used: Array) -> tuple[Array, Array]:

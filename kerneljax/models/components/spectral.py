@@ -30,6 +30,8 @@ from kerneljax.models.expansion import unless_overflowed
 
 # A degree below this fraction of k(x, x) counts as none, in both precisions alike.
 _FAINT = 1e-30
+# Without loops the walk's eigenvalues go down to -1, and the solver finds only positive ones.
+_SHIFT = 1.125
 
 
 class LaplacianEigenmaps(KernelModel):
@@ -199,7 +201,7 @@ def _walk(
         V = varying(V)
         return varying(scale * (K @ (scale * V)) + shift * V)
 
-    pairs = model.solver.largest(multiply, len(weights), k, jnp.ones(()))
+    pairs = model.solver.largest(multiply, len(weights), k, jnp.asarray(max(1 - shift, 0.0)))
     is_kept = weights > 0
     # The gap to 1 is all that tells the wanted vectors from the rest.
     is_apart = 1 + shift - pairs.following > epsilon() / TRUSTED_ERROR
@@ -219,10 +221,9 @@ def _walk(
 def _eigenmaps(model: LaplacianEigenmaps, X: PyTree, kept: Array) -> GraphEmbedding:
     K = KernelMatrix.of(model.kernel, X, model.solver.max_bytes, loops=False)
     degrees, k = (K @ kept[:, None])[:, 0], model.n_components
-    # Without loops the eigenvalues go down to -1.
-    pairs, f = _walk(K, kept, degrees, 2.0, model, k)
+    pairs, f = _walk(K, kept, degrees, _SHIFT, model, k)
     is_live = pairs.values > 0
-    L = pairs.block - 2 * jnp.diag(is_live)
+    L = pairs.block - _SHIFT * jnp.diag(is_live)
     # An outlier's entry in the symmetric problem is lost in rounding. Its neighbours' are not.
     is_faint = (degrees < 1e-4 * weighted_mean(degrees, kept)) & (kept > 0)
     stepped = _divide(safe_divide(K @ f, degrees[:, None]), L[None])
@@ -232,7 +233,7 @@ def _eigenmaps(model: LaplacianEigenmaps, X: PyTree, kept: Array) -> GraphEmbedd
     # A fitted row meets itself when it comes back as a new point: `K f = ((d - k) L + k) f`.
     offsets = jnp.eye(k) - L
     # The walk is measured from 1, so a nearly constant kernel leaves nothing of what varies.
-    spread = pairs.values[0] - 2 + safe_divide(dot(kept, K.diagonal()), dot(kept, degrees))
+    spread = pairs.values[0] - _SHIFT + safe_divide(dot(kept, K.diagonal()), dot(kept, degrees))
     is_resolved = (pairs.rounding <= 10 * TRUSTED_ERROR * jnp.abs(spread)) | are_equal(X, kept)
     info = pairs.info.require(is_resolved | (K.diagonal() == 0).all(), Status.CANCELLATION)
     return _embedding(K, info, model, kept, f, f, jnp.diagonal(L), L, offsets)
