@@ -235,7 +235,7 @@ class TestFeatureSpace:
 @pytest.mark.float32
 def test_features_far_from_the_origin_are_right_or_refused():
     phi = kj.fourier_features(kj.RBF(1.3), 2048, input_dim=1, key=KEY)
-    near, far = phi(np.arange(3)), phi(10**5 + np.arange(3))
+    near, far = phi(np.arange(3)), phi(20_000 + np.arange(3))
     close(far @ far.T, near @ near.T, 2e-3)
     with pytest.raises(kj.NumericalError, match="jax_enable_x64"):
-        phi(10**7 + np.arange(3))
+        phi(10**5 + np.arange(3))

@@ -77,7 +77,7 @@ class FourierFeatures(KernelFeatures):
                 height, angle = draw.wave(kernel, inputs, n)
                 amplitude, phase = amplitude * height, phase + angle
             # Far from the origin, rounding would turn the phases to noise.
-            is_lost = jnp.mean(epsilon() * jnp.abs(phase[:, :16]) > 0.03, 1, keepdims=True) > 0.5
+            is_lost = jnp.mean(epsilon() * jnp.abs(phase[:, :16]) > 4e-3, 1, keepdims=True) > 0.5
             amplitude = nan_unless(~is_lost, amplitude.astype(phase.dtype))
             cos, sin = (amplitude * n**-0.5 * wave(phase) for wave in (jnp.cos, jnp.sin))
             # An odd one out is cos + sin, whose cross terms average to zero.
