@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from sklearn.gaussian_process import GaussianProcessClassifier
 from sklearn.gaussian_process.kernels import RBF
+from threadpoolctl import threadpool_limits
 
 import kerneljax as kj
 from benchmarks.timing import duration, fact, header, once, row
@@ -26,7 +27,8 @@ def ours(X, y):
 
 
 def peer(X, y):
-    return GaussianProcessClassifier(1.0 * RBF()).fit(X, y).log_marginal_likelihood()
+    with threadpool_limits(1):  # on two cores, a second BLAS thread slows it
+        return GaussianProcessClassifier(1.0 * RBF()).fit(X, y).log_marginal_likelihood()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ filled = left.contourf(axis, axis, two, np.linspace(0, 1, 11), cmap="coolwarm")
 figure.colorbar(filled, ax=left, label="probability of red")
 left.scatter(*X.T, c=y, cmap="coolwarm", edgecolors="k", s=22)
 left.set(title="Two classes, tuned by the marginal likelihood", aspect="equal")
-colours = plt.colormaps["tab10"](np.arange(3))[:, :3]
+colours = 0.3 + 0.7 * (1 - np.eye(3))  # cyan, magenta and yellow, which mix to grey
 right.imshow(np.clip(three @ colours, 0, 1), extent=(-3.5, 3.5) * 2, origin="lower")
 right.scatter(*spiral.T, c=colours[arm], edgecolors="k", s=22)
 right.set(title="Three classes, colours mixed by probability")

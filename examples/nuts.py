@@ -46,7 +46,7 @@ mean, deviation = means.mean(axis=0), np.sqrt(variances.mean(axis=0) + means.var
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 left.scatter(draws["lengthscale"], draws["noise"], s=8, alpha=0.5)
-left.set(xscale="log", yscale="log", xlabel="lengthscale", ylabel="noise variance")
+left.set(yscale="log", xlabel="lengthscale", ylabel="noise variance")
 left.set(title="Posterior draws of the hyperparameters")
 right.fill_between(new, mean - 2 * deviation, mean + 2 * deviation, alpha=0.2, label="2 deviations")
 right.plot(new, means[::20].T, color="C0", linewidth=0.5, alpha=0.6)

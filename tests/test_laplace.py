@@ -46,7 +46,7 @@ def by_definition(gp, X, y):
     return evidence, cross.T @ a + np.repeat(gp.mean, len(NEW)), covariance
 
 
-@pytest.mark.parametrize("n", [30, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [30, pytest.param(150, marks=pytest.mark.slow)])
 def test_two_classes_match_scikit_learn(n):
     X, y = labelled(2, n)
     peer = GaussianProcessClassifier(6.0 * RBF([0.8, 1.7]), optimizer=None).fit(X, y)

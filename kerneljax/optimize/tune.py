@@ -34,6 +34,8 @@ class SearchSpace:
 
     # Otherwise a minimum may lie on a kink, where a search stalls with a gradient that is not zero.
     is_smooth = True
+    # A model with no noise to keep needs only the first half of the scaled starts.
+    n_starts = len(_REACHES)
 
     def scaled(self, model: Any, reach: Array, keep_noise: Array) -> Any | None:
         """The model with values that suit the data."""
@@ -116,8 +118,9 @@ def tune(
             return None if start is None else unconstrain(space.encode(start))[0]
 
         # Not vmap: a batched LAPACK call deadlocks if virtual CPU devices hold all the threads.
-        starts = jax.lax.map(lambda x: scaled(*x), (jnp.array(_REACHES), jnp.array(_KEEPS_NOISE)))
-        scaled_starts = [] if starts is None else [take(starts, i) for i in range(len(_REACHES))]
+        choices = [jnp.array(values[: space.n_starts]) for values in (_REACHES, _KEEPS_NOISE)]
+        starts = jax.lax.map(lambda x: scaled(*x), choices)
+        scaled_starts = [] if starts is None else [take(starts, i) for i in range(space.n_starts)]
         return unconstrain(space.encode(rebuild(theta)))[0], scaled_starts
 
     loss_key = key if is_random else None

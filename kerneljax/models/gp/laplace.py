@@ -197,12 +197,12 @@ class LaplaceGP(Module):
 
 
 class _LaplaceSpace(MachineSpace):
-    """Starts with latent values of about 2, and of about 8 for classes that hardly overlap."""
+    """Starts with latent values of about 4, which are neither sure nor indifferent."""
 
-    is_smooth = True
+    is_smooth, n_starts = True, 4
 
     def scaled(self, model: LaplaceGP, reach: Array, keep_noise: Array) -> LaplaceGP:
-        scale = self.data_scale(reach)._replace(variance=jnp.where(keep_noise, 64.0, 4.0))
+        scale = self.data_scale(reach)._replace(variance=jnp.asarray(16.0))
         return model.replace(kernel=model.kernel.scaled_to(scale))
 
     def for_search(self, model: LaplaceGP) -> LaplaceGP:
