@@ -79,7 +79,7 @@ def grid_search(
         candidate = model
         # A part is set before its parameters, which it would otherwise overwrite.
         for name, value in sorted(zip(axes, point, strict=True), key=lambda item: len(item[0])):
-            candidate = _with(candidate, name, value)
+            candidate = with_value(candidate, name, value)
         task.check(candidate)
         leaves, structure = jax.tree.flatten(candidate)
         kind = structure, tuple(map(jax.typeof, leaves))
@@ -114,7 +114,7 @@ def _axes(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
     return {name: list(values) for name, values in grid.items()}
 
 
-def _with(model: Any, name: str, value: Any) -> Any:
+def with_value(model: Any, name: str, value: Any) -> Any:
     """`model` with a new value at a dotted name."""
 
     def by_fields(node: Any, path: list[str]) -> Any:
