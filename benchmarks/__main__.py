@@ -26,6 +26,7 @@ BENCHMARKS = (
     "classification",
     "bayesopt",
     "embeddings",
+    "estimators",
     "devices",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")
