@@ -7,7 +7,6 @@ import scipy.linalg
 from sklearn import decomposition
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_array
-from sklearn.utils.extmath import svd_flip
 from sklearn.utils.validation import check_is_fitted
 
 from kerneljax.linalg.eigen import Eigh, Lanczos
@@ -79,8 +78,8 @@ class KernelPCA(Wrapper, decomposition.KernelPCA):
     def _of_features(self, X: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, Function]:
         mean = X[0] + (X - X[0]).mean(axis=0)
         U, s, Vt = scipy.linalg.svd(X - mean, full_matrices=False, lapack_driver="gesvd")
-        U, Vt = svd_flip(U, Vt)
-        values, vectors, slopes = self._kept(count, s**2, U, Vt.T)
+        signs = np.sign(U[np.abs(U).argmax(axis=0), np.arange(len(s))])
+        values, vectors, slopes = self._kept(count, s**2, U * signs, Vt.T * signs)
         return values, vectors, Affine(slopes, origin=mean)
 
     def _of_kernel(
@@ -89,8 +88,8 @@ class KernelPCA(Wrapper, decomposition.KernelPCA):
         kernel, X, mask = source.problem()
         # Lanczos works in blocks of 8 vectors, of which it keeps two spare.
         size = len(mask) if 4 * count > len(mask) else count + (6 - count) % 8
-        is_dense = self.eigen_solver == "dense"
-        solver = Eigh() if is_dense else Lanczos(self.tol or None, self.max_iter or 1000)
+        solver = Lanczos(tol=self.tol or None, max_steps=self.max_iter or Lanczos.max_steps)
+        solver = Eigh() if self.eigen_solver == "dense" else solver
         found = pca.KernelPCA(kernel, size, solver).fit(X, mask=mask)
         f: Any = found.function
         arrays = found.eigenvalues, found.eigenvectors, f.weights, f.bias

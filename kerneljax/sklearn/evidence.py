@@ -36,7 +36,7 @@ def with_our_kernels(estimator: Any) -> dict[str, Any]:
 def on_rows(kernel: Any, X: np.ndarray) -> OnDevice:
     """A GP kernel of either library, with its noise."""
     ours = to_device(kernel) if isinstance(kernel, Kernel) else translated(kernel, X.shape[1])
-    return OnDevice(ours, X, ignores_zeros(kernel))  # pyright: ignore
+    return OnDevice(ours, X, ignores_zeros(kernel))
 
 
 class Evidence:

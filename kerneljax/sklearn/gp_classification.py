@@ -20,7 +20,7 @@ from kerneljax.models.gp.laplace import LaplaceGP
 from kerneljax.models.labels import Labels
 from kerneljax.sklearn import buckets, evidence, posterior
 from kerneljax.sklearn.base import Wrapper, in_float64
-from kerneljax.sklearn.similarity import is_translatable
+from kerneljax.sklearn.translation import is_translatable
 
 # The variance of the latent function from which a search for one of our kernels also starts.
 _LATENT_VARIANCE = 4.0

@@ -15,7 +15,7 @@ from kerneljax.models.gp.exact import GP
 from kerneljax.sklearn import buckets, posterior
 from kerneljax.sklearn.base import Stored, Wrapper, dense, in_float64
 from kerneljax.sklearn.evidence import Evidence, log_marginal_likelihood, on_rows, with_our_kernels
-from kerneljax.sklearn.similarity import is_translatable
+from kerneljax.sklearn.translation import is_translatable
 
 # Targets this many deviations from zero are an offset, which no stationary prior should explain.
 _FAR_FROM_ZERO = 100

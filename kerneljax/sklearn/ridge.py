@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 from sklearn import kernel_ridge
 
+from kerneljax.core.arrays import epsilon
 from kerneljax.core.failure import Status
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.models import ridge
@@ -98,4 +99,4 @@ def _solve(source: Similarity, Y: np.ndarray, penalty: float, weights: np.ndarra
         "least squares. Raise alpha, or scale the inputs.",
         stacklevel=5,
     )
-    return roots * scipy.linalg.lstsq(matrix, roots * Y)[0]
+    return roots * np.linalg.lstsq(matrix, roots * Y, rcond=epsilon())[0]

@@ -20,7 +20,7 @@ from kerneljax.kernels.dot_product import Linear
 from kerneljax.kernels.precomputed import Precomputed
 from kerneljax.sklearn import buckets
 from kerneljax.sklearn.base import Stored, dense, to_device
-from kerneljax.sklearn.translation import ignores_zeros, named, translated
+from kerneljax.sklearn.translation import ignores_zeros, is_translatable, named, translated
 
 Function = Callable[[Any], np.ndarray]
 
@@ -97,7 +97,8 @@ class OnHost(Similarity):
         K = self.gram(None)
         mask = buckets.row_mask(len(K))
         rows = np.where(mask, np.arange(len(mask)), 0.0)[:, None]
-        return Problem(Precomputed(buckets.padded(K, len(mask), len(mask))), rows, mask)
+        matrix: Any = buckets.padded(K, len(mask), len(mask))
+        return Problem(Precomputed(matrix), rows, mask)
 
     def gram(self, index: np.ndarray | None) -> np.ndarray:
         if self.function is None:
@@ -134,12 +135,8 @@ def similarity(
         return OnHost(_Pairwise(kernel, {"filter_params": True, **settings}), dense(X))
     if not extra and is_translatable(kernel):
         ours = translated(kernel, X.shape[1], noisy=False)
-        return OnDevice(ours, X, ignores_zeros(kernel))  # pyright: ignore
+        return OnDevice(ours, X, ignores_zeros(kernel))
     return OnHost(_Pairwise(kernel, extra or {}) if pairs else kernel, X)
-
-
-def is_translatable(kernel: Any) -> bool:
-    return isinstance(kernel, Kernel) or translated(kernel, 1) is not None
 
 
 def check_no_settings(estimator: Any) -> None:
@@ -221,11 +218,12 @@ class _Blocks:
 
     def __call__(self, X: Any) -> np.ndarray:
         kernel, blocks = self.stored.tree
+        shape = buckets.block_size(X.shape[0]), buckets.output_bucket(self.n_outputs)
+        zeros = jax.device_put(np.zeros(shape))
 
         def outputs(block: np.ndarray) -> Array:
             rows = as_rows(block)
-            admitted = admit(kernel, rows)
-            total = jax.device_put(np.zeros((len(block), buckets.output_bucket(self.n_outputs))))
+            admitted, total = admit(kernel, rows), zeros
             for centres, weights in blocks:
                 total = _add_block(total, admitted, rows.values, centres, weights)
             return total

@@ -30,9 +30,9 @@ from kerneljax.sklearn.similarity import (
     Similarity,
     check_no_settings,
     count,
-    is_translatable,
     similarity,
 )
+from kerneljax.sklearn.translation import is_translatable
 
 _SHARED = "kernel degree gamma coef0 tol cache_size max_iter"
 
@@ -83,7 +83,7 @@ class _Machine(Wrapper):
         if self.max_iter == 0:
             raise ValueError("max_iter must be positive, or -1 for no limit, but is 0.")
         is_indefinite = isinstance(problem.kernel, Sigmoid) or (
-            self.kernel in ("poly", "sigmoid") and self.coef0 < 0
+            self.kernel == "poly" and self.coef0 < 0
         )
         return (_LocalSMO if is_indefinite else ProjectedGradient)(
             self.tol,

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -20,6 +21,14 @@ from kerneljax.kernels.pairs import AllPairs, Pairs
 from kerneljax.kernels.stationary import RBF, Laplacian, Periodic, RationalQuadratic
 
 _DEGREE_BITS = 4
+_PARTS = (
+    theirs.WhiteKernel,
+    theirs.DotProduct,
+    theirs.RBF,
+    theirs.Matern,
+    theirs.RationalQuadratic,
+    theirs.ExpSineSquared,
+)
 
 
 class Poly(TileKernel):
@@ -94,8 +103,8 @@ def named(name: str, gamma: float, degree: float, coef0: float) -> Kernel | None
     if name == "cosine":
         return CosineSimilarity()
     if name in ("poly", "polynomial"):
-        numbers = (jnp.asarray(np.float64(x)) for x in (gamma, coef0, degree))
-        return Poly(*numbers, degree in range(2**_DEGREE_BITS))
+        numbers = jax.device_put([np.float64(x) for x in (gamma, coef0, degree)])
+        return Poly(*numbers, is_small_integer=degree in range(2**_DEGREE_BITS))
     if gamma == 0:
         return None
     if name == "rbf":
@@ -107,8 +116,20 @@ def named(name: str, gamma: float, degree: float, coef0: float) -> Kernel | None
     return ChiSquared(gamma) if name == "chi2" else None
 
 
-def translated(kernel: Any, n_features: int, *, noisy: bool = True) -> Kernel | None:
-    """One of scikit-learn's GP kernels, or None if a part of it is of a kind that we lack.
+def is_translatable(kernel: Any) -> bool:
+    """Whether it is ours, or is scikit-learn's and has only parts that we have too."""
+    kind = type(kernel)  # a subclass may compute something else
+    if kind in (theirs.Sum, theirs.Product):
+        return is_translatable(kernel.k1) and is_translatable(kernel.k2)
+    if kind is theirs.Exponentiation:
+        return is_translatable(kernel.kernel)
+    if kind is theirs.ConstantKernel:
+        return kernel.constant_value > 0
+    return kind in _PARTS or isinstance(kernel, Kernel)
+
+
+def translated(kernel: Any, n_features: int, *, noisy: bool = True) -> Kernel:
+    """One of scikit-learn's GP kernels that `is_translatable`.
 
     The names of its free parameters, sorted, are in the order of `kernel.theta`. Unless `noisy`,
     a `WhiteKernel` is zero, as it is whenever scikit-learn calls a kernel with two arguments.
@@ -118,16 +139,16 @@ def translated(kernel: Any, n_features: int, *, noisy: bool = True) -> Kernel | 
         number = np.squeeze(np.asarray(getattr(kernel, name), np.float64))
         return fixed(number) if getattr(kernel, f"hyperparameter_{name}").fixed else number
 
-    kind = type(kernel)  # a subclass may compute something else
+    kind = type(kernel)
     if kind in (theirs.Sum, theirs.Product):
         first, second = (translated(k, n_features, noisy=noisy) for k in (kernel.k1, kernel.k2))
-        return first and second and (Sum if kind is theirs.Sum else Product)(first, second)
+        return (Sum if kind is theirs.Sum else Product)(first, second)
     if kind is theirs.Exponentiation:
         base, exponent = translated(kernel.kernel, n_features, noisy=noisy), kernel.exponent
         if exponent >= 1 and exponent % 1 == 0:
-            return base and Power(base, int(exponent))
-        return base and RealPower(base, jnp.asarray(np.float64(exponent)))
-    if kind is theirs.ConstantKernel and kernel.constant_value > 0:
+            return Power(base, int(exponent))
+        return RealPower(base, jnp.asarray(np.float64(exponent)))
+    if kind is theirs.ConstantKernel:
         return Constant(value("constant_value"))
     if kind is theirs.WhiteKernel:
         return White(value("noise_level") if noisy else 0.0)
@@ -139,10 +160,8 @@ def translated(kernel: Any, n_features: int, *, noisy: bool = True) -> Kernel | 
         return Matern(value("length_scale"), nu=float(kernel.nu))
     if kind is theirs.RationalQuadratic:
         return RationalQuadratic(value("length_scale"), value("alpha"))
-    if kind is theirs.ExpSineSquared:
-        periodic = Periodic if n_features == 1 else RadialPeriodic
-        return periodic(value("length_scale"), value("periodicity"))
-    return None
+    periodic = Periodic if n_features == 1 else RadialPeriodic
+    return periodic(value("length_scale"), value("periodicity"))
 
 
 def ignores_zeros(kernel: Any) -> bool:
