@@ -131,12 +131,18 @@ def test_a_linear_kernel_far_from_the_origin():
 
 
 @pytest.mark.slow
-def test_an_indefinite_kernel_reaches_a_stationary_point():
-    model = ks.SVC(kernel="sigmoid", gamma=0.9, C=3.0, tol=1e-6).fit(X, TWO)
-    assert np.linalg.eigvalsh(np.tanh(0.9 * X @ X.T))[0] < -1
+@pytest.mark.parametrize("kind", ["sigmoid", "shifted", "one pair"])
+def test_an_indefinite_kernel_reaches_a_stationary_point(kind):
+    K = {"sigmoid": np.tanh(0.9 * X @ X.T), "shifted": X @ X.T - 9, "one pair": np.eye(60)}[kind]
+    if kind == "one pair":  # which a sample of the even rows does not show
+        i, j = (2 * np.argmax(TWO[1::2] == label) + 1 for label in ("up", "down"))
+        K[i, j] = K[j, i] = 40
+    assert np.linalg.eigvalsh(K)[0] < -1
+    kernel, inputs = (kind, X) if kind == "sigmoid" else ("precomputed", K)
+    model = ks.SVC(kernel=kernel, gamma=0.9, C=3.0, tol=1e-6).fit(inputs, TWO)
     weights = np.zeros(60)
     weights[model.support_] = np.abs(model.dual_coef_[0])
-    margins = np.where(TWO == "up", 1, -1) * model.decision_function(X)
+    margins = np.where(TWO == "up", 1, -1) * model.decision_function(inputs)
     assert margins[weights < 3].min() > 1 - 1e-5
     assert margins[weights > 0].max() < 1 + 1e-5
 
@@ -173,5 +179,5 @@ def test_bad_fits_are_named():
         ks.SVR().fit(X, y, sample_weight=WEIGHTS - 1)
     with pytest.raises(ValueError, match="must be square"):
         ks.SVC(kernel="precomputed").fit(X, TWO)
-    with pytest.raises(kj.NumericalError):
-        ks.SVC(kernel="precomputed").fit(-rbf_kernel(X), TWO)
+    with pytest.raises(kj.NumericalError, match="NaN or infinity"):
+        ks.SVR(C=1e300).fit(X, 1e307 * y / y.max())

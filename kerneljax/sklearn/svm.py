@@ -1,6 +1,7 @@
 """The support vector machines, with their results laid out as LIBSVM's are."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -17,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from kerneljax.core.failure import NumericalError, Status
 from kerneljax.kernels.dot_product import Sigmoid
+from kerneljax.kernels.precomputed import Precomputed
 from kerneljax.linalg.qp.solvers import SMO, DualSolver, ProjectedGradient
 from kerneljax.models.calibration import Calibrated
 from kerneljax.models.labels import Labels
@@ -32,7 +34,7 @@ from kerneljax.sklearn.similarity import (
     count,
     similarity,
 )
-from kerneljax.sklearn.translation import is_translatable
+from kerneljax.sklearn.translation import Poly, is_translatable
 
 _SHARED = "kernel degree gamma coef0 tol cache_size max_iter"
 
@@ -50,6 +52,16 @@ class _LocalSMO(SMO):
     needs_convexity = False
 
 
+def _looks_indefinite(problem: Problem) -> bool:
+    """Gradient steps can crawl on such a kernel for long before they meet negative curvature."""
+    kernel = problem.kernel
+    if isinstance(kernel, Precomputed):
+        some = slice(0, problem.mask.sum(), 1 + len(problem.mask) // 64)
+        values = np.linalg.eigvalsh(np.asarray(kernel.matrix)[some, some])
+        return values[0] < -1e-5 * values[-1]
+    return isinstance(kernel, Sigmoid) or (isinstance(kernel, Poly) and float(kernel.coef0) < 0)
+
+
 class _Machine(Wrapper):
     kernel: Any
     gamma: Any
@@ -65,7 +77,8 @@ class _Machine(Wrapper):
 
     def _training(self, X: Any, *y: Any) -> Any:
         if not self._takes_anything():
-            return self._fitting(X, *y, dtype=np.float64)
+            formats = False if self.kernel == "precomputed" else "csr"
+            return self._fitting(X, *y, dtype=np.float64, accept_sparse=formats)
         self._check_parameters()
         check_consistent_length(X, *y)
         return (X, *(column_or_1d(values, warn=True) for values in y)) if y else X
@@ -79,29 +92,23 @@ class _Machine(Wrapper):
         settings = {"gamma": gamma, "degree": self.degree, "coef0": self.coef0}
         return similarity(self.kernel, X, settings, pairs=False)
 
-    def _solver(self, problem: Problem) -> DualSolver:
+    def _solve(self, problem: Problem, fit: Callable[[DualSolver], Any]) -> Any:
+        """`fit` by the solver that suits the kernel, with any error or warning that is due."""
         if self.max_iter == 0:
             raise ValueError("max_iter must be positive, or -1 for no limit, but is 0.")
-        is_indefinite = isinstance(problem.kernel, Sigmoid) or (
-            self.kernel == "poly" and self.coef0 < 0
-        )
-        return (_LocalSMO if is_indefinite else ProjectedGradient)(
-            self.tol,
-            None if self.max_iter == -1 else int(self.max_iter),
-            cache_bytes=int(self.cache_size * 2**20),
-            on_failure="keep",
-        )
-
-    def _report(self, info: Any) -> int:
-        """Raise or warn as the fit calls for, and return its steps."""
-        info = jax.device_get(info)
-        self.fit_status_ = int(info.status == Status.OUT_OF_STEPS and self.max_iter != -1)
+        limits = self.tol, None if self.max_iter == -1 else int(self.max_iter)
+        options: Any = {"cache_bytes": int(self.cache_size * 2**20), "on_failure": "keep"}
+        f = None if _looks_indefinite(problem) else fit(ProjectedGradient(*limits, **options))
+        if f is None or f.info.status == Status.INDEFINITE_KERNEL:
+            f = fit(_LocalSMO(*limits, **options))
+        status = f.info.status
+        self.fit_status_ = int(status == Status.OUT_OF_STEPS and self.max_iter != -1)
         if self.fit_status_:
             message = f"Not converged at max_iter={self.max_iter}. Raise it, or scale the inputs."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
-        elif info.status != Status.OK:
-            raise NumericalError(info.message.replace("Raise max_steps", "Set a large max_iter"))
-        return int(info.steps)
+        elif status != Status.OK:
+            raise NumericalError(f.info.message.replace("Raise max_steps", "Set a large max_iter"))
+        return f
 
     def _keep(self, source: Similarity, f: Any, groups: np.ndarray, sign: int = 1) -> np.ndarray:
         """Store the support vectors, sorted by group, and return their weights in each machine."""
@@ -168,20 +175,25 @@ class SVC(_Machine, svm.SVC):
             raise ValueError(f"The rows that have weight hold {present} class; SVC needs two.")
         source = self._similarity(X)
         problem = source.problem()
-        model: Any = classification.SVC(problem.kernel, self.C, self._solver(problem))
         given = {"sample_weight": problem.padded(weights), "mask": problem.mask}
-        if self._has_probabilities():
-            seed = check_random_state(self.random_state).randint(2**31 - 1)
-            model, given = Calibrated(model), given | {"key": jax.random.key(seed)}
-        f = model.fit(problem.X, _labels(index, problem), **given)
 
-        steps = self._report(f.info)
+        def fit(solver: DualSolver) -> Any:
+            model, labels = (
+                classification.SVC(problem.kernel, self.C, solver),
+                _labels(index, problem),
+            )
+            if not self._has_probabilities():
+                return model.fit(problem.X, labels, **given)
+            key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+            return Calibrated(model).fit(problem.X, labels, key=key, **given)
+
+        f = self._solve(problem, fit)
         self.classes_, self.class_weight_ = classes, class_weight
         self._calibration = Stored(f.calibration)
         # Among three or more classes, LIBSVM's machines are positive for the earlier of a pair.
         weights = self._keep(source, f.function, index, 1 if len(classes) == 2 else -1)
         self.dual_coef_ = _by_opponent(weights, index[self.support_], len(classes))
-        self.n_iter_ = np.full(weights.shape[1], steps, np.int32)
+        self.n_iter_ = np.full(weights.shape[1], int(f.info.count), np.int32)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -283,9 +295,13 @@ class SVR(_Machine, svm.SVR):
         y, source = dense(y), self._similarity(X)
         problem = source.problem()
         weights = problem.padded(checked_weights(sample_weight, y))
-        model = regression.SVR(problem.kernel, self.C, self.epsilon, self._solver(problem))
-        f = model.fit(problem.X, problem.padded(y), sample_weight=weights, mask=problem.mask)
-        self.n_iter_ = self._report(f.info)
+
+        def fit(solver: DualSolver) -> Any:
+            model = regression.SVR(problem.kernel, self.C, self.epsilon, solver)
+            return model.fit(problem.X, problem.padded(y), sample_weight=weights, mask=problem.mask)
+
+        f = self._solve(problem, fit)
+        self.n_iter_ = int(f.info.count)
         self.dual_coef_ = self._keep(source, f, np.zeros(len(y), int)).T
         return self
 
@@ -311,11 +327,15 @@ class OneClassSVM(_Machine, svm.OneClassSVM):
         groups, source = np.zeros(count(X), int), self._similarity(X)
         problem = source.problem()
         weights = problem.padded(checked_weights(sample_weight, groups))
-        model = one_class.OneClassSVM(problem.kernel, self.nu, self._solver(problem))
-        f = model.fit(problem.X, sample_weight=weights, mask=problem.mask)
-        self.n_iter_ = self._report(f.info)
+
+        def fit(solver: DualSolver) -> Any:
+            model = one_class.OneClassSVM(problem.kernel, self.nu, solver)
+            return model.fit(problem.X, sample_weight=weights, mask=problem.mask)
+
+        f = self._solve(problem, fit)
+        self.n_iter_ = int(f.info.count)
         # Support vectors on the boundary are inside, whatever residue the solver left on them.
-        bias, gap = float(f.bias), min(float(f.info.residual), self.tol)  # pyright: ignore
+        bias, gap = float(f.bias), min(float(f.info.residual), self.tol)
         f = f.replace(bias=bias + gap + 1e-12 * abs(bias))
         self.dual_coef_ = self._keep(source, f, groups).T
         self.offset_ = -self.intercept_
