@@ -179,5 +179,5 @@ def test_bad_fits_are_named():
         ks.SVR().fit(X, y, sample_weight=WEIGHTS - 1)
     with pytest.raises(ValueError, match="must be square"):
         ks.SVC(kernel="precomputed").fit(X, TWO)
-    with pytest.raises(kj.NumericalError, match="NaN or infinity"):
-        ks.SVR(C=1e300).fit(X, 1e307 * y / y.max())
+    with pytest.raises(kj.NumericalError, match="NaN or infinite"):
+        ks.SVR(kernel=lambda A, B: np.inf * rbf_kernel(A, B)).fit(X, y)
