@@ -14,7 +14,7 @@ from tests.helpers import KEY, close, normal, padded
 
 X = datasets.make_blobs(60, 3, centers=4, cluster_std=0.6, center_box=(-2, 2), random_state=1)[0]
 NEW = X[:5] + 0.3 * normal(5, 3)
-RINGS, RING = datasets.make_circles(300, noise=0.04, factor=0.4, random_state=0)
+RINGS, RING = datasets.make_circles(400, noise=0.04, factor=0.4, random_state=0)
 
 
 def test_linear_kmeans_is_scikit_learns(dtype):
@@ -80,7 +80,7 @@ def test_diffusion_distances_are_those_between_walks(alpha):
 def test_spectral_clustering_separates_rings(dtype):
     clusters = kj.SpectralClustering(kj.RBF(0.1)).fit(RINGS)
     assert adjusted_rand_score(clusters.labels, RING) == 1
-    new, ring = datasets.make_circles(300, noise=0.04, factor=0.4, random_state=1)
+    new, ring = datasets.make_circles(400, noise=0.04, factor=0.4, random_state=1)
     assert clusters.predict(new).tolist() == (ring ^ RING[0]).tolist()
 
 

@@ -20,7 +20,7 @@ def close_up_to_signs(actual, expected, tolerance):
     close(actual * np.sign(np.sum(np.asarray(actual) * expected, axis=0)), expected, tolerance)
 
 
-@pytest.mark.parametrize("n", [60, 300])
+@pytest.mark.parametrize("n", [60, 400])
 def test_pca_is_scikit_learns(n, dtype):
     data, tolerance = normal(n, 3) * [1, 2, 0.5], 1e-4 if dtype == "float32" else 1e-8
     peer = decomposition.KernelPCA(4, kernel="rbf", gamma=0.2, eigen_solver="dense").fit(data)
@@ -50,6 +50,7 @@ def test_weights_count_as_copies():
     counts = 1 + np.arange(30) % 3
     counts[:4] = 0, 3, 3, 1
     weighted = kj.KernelPCA(RBF(), 4).fit(X[:30], sample_weight=counts)
+    close(weighted.embedding[1:], weighted(X[1:30]))
     close(weighted(NEW), kj.KernelPCA(RBF(), 4).fit(np.repeat(X[:30], counts, axis=0))(NEW))
 
 

@@ -8,7 +8,7 @@ import pytest
 import kerneljax as kj
 from tests.helpers import close, differences, normal
 
-N, K = 200, 4  # enough rows for Lanczos to iterate
+N, K = 400, 4  # enough rows for Lanczos to iterate
 BASIS = np.linalg.qr(normal(N, N))[0]
 TAIL = np.linspace(1, 0, N)
 SPECTRA = {

@@ -29,6 +29,8 @@ from kerneljax.linalg.lanczos import TIE, Ritz
 from kerneljax.linalg.platform import device_bytes
 
 _TRUSTED_SHARE = 1e-2
+# Up to so many rows, one call of LAPACK is quicker than iterating.
+_WHOLE = 384
 
 
 class Eigenpairs(NamedTuple):
@@ -130,7 +132,7 @@ class Eigh(EigenSolver):
 class Lanczos(EigenSolver):
     """Block Lanczos with restarts: O(n^2 k) time a step for k eigenpairs, and O(n k) memory.
 
-    A matrix that is hardly larger than the basis would be is decomposed whole, as by `Eigh`.
+    A matrix of a few hundred rows, or hardly more than the basis, is decomposed whole by `Eigh`.
 
     Attributes:
         tol: a bound on the angle between each vector and the exact subspace, unless rounding
@@ -153,7 +155,7 @@ class Lanczos(EigenSolver):
         check_count(self.max_steps, "max_steps")
 
     def search(self, multiply: Operator, n: int, k: int, hidden: Array) -> Ritz:
-        if n <= 2 * lanczos.sizes(k)[1]:
+        if n <= max(_WHOLE, 2 * lanczos.sizes(k)[1]):
             return Eigh().search(multiply, n, k, hidden)
         tol = self.tol or (1e-5 if is_single() else 1e-7)
         return lanczos.iterate(multiply, n, k, hidden, tol, self.max_steps)

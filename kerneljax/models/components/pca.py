@@ -55,7 +55,7 @@ class KernelPCA(KernelModel):
     def fit(self, X: Any, *, sample_weight: Any = None, mask: Any = None) -> "PrincipalComponents":
         """The components. A weight counts as that many copies of its row."""
         model, rows, weights = self._checked(X, sample_weight, mask)
-        fitted = _fit(model, rows.values, weights).named(rows)
+        fitted = _fit(model, rows.values, weights, sample_weight is not None).named(rows)
         return fitted.info.deliver(fitted, self.solver.on_failure)
 
 
@@ -112,8 +112,8 @@ class PrincipalComponents(Embedding):
         return values
 
 
-@jax.jit
-def _fit(model: KernelPCA, X: PyTree, weights: Array) -> PrincipalComponents:
+@jax.jit(static_argnames="is_weighted")
+def _fit(model: KernelPCA, X: PyTree, weights: Array, is_weighted: bool) -> PrincipalComponents:
     K = KernelMatrix.of(model.kernel, X, model.solver.max_bytes)
     shares, roots = safe_divide(weights, weights.sum()), safe_sqrt(weights)[:, None]
     means = (K @ shares[:, None])[:, 0]
@@ -130,8 +130,9 @@ def _fit(model: KernelPCA, X: PyTree, weights: Array) -> PrincipalComponents:
         multiply, len(weights), model.n_components, dot(weights, abs(means))
     )
     coefficients = centred(dot(pairs.vectors, pairs.power(-0.5)))
-    projections = K @ coefficients
-    bias = -dot(shares, projections)
+    bias = -dot(means, coefficients)
+    # A light row's entry in an eigenvector is lost in rounding, so weights cost another product.
+    embedding = K @ coefficients + bias if is_weighted else dot(pairs.vectors, pairs.power(0.5))
     info = pairs.info.require(weights.any(), Status.TOO_FEW_ROWS).require(
         pairs.is_resolved(0.5) | are_equal(X, weights), Status.CANCELLATION
     )
@@ -139,7 +140,7 @@ def _fit(model: KernelPCA, X: PyTree, weights: Array) -> PrincipalComponents:
     results = (
         coefficients,
         bias,
-        is_kept[:, None] * (projections + bias),
+        is_kept[:, None] * embedding,
         pairs.values,
         pairs.vectors,
     )
