@@ -17,7 +17,8 @@ NEW = X[:5] + 0.3 * normal(5, 3)
 RINGS, RING = datasets.make_circles(400, noise=0.04, factor=0.4, random_state=0)
 
 
-def test_linear_kmeans_is_scikit_learns(dtype):
+@pytest.mark.float32
+def test_linear_kmeans_is_scikit_learns():
     weights = 1 + np.arange(60) % 3
     peer = cluster.KMeans(4, n_init=30, tol=0, random_state=0).fit(X, sample_weight=weights)
     clusters = kj.KernelKMeans(kj.Linear(), 4).fit(X, sample_weight=weights, key=KEY)
@@ -28,7 +29,8 @@ def test_linear_kmeans_is_scikit_learns(dtype):
     close(clusters.transform(NEW), peer.transform(NEW)[:, order], 1e-5)
 
 
-def test_clusters_beyond_the_distinct_rows_stay_empty(dtype):
+@pytest.mark.float32
+def test_clusters_beyond_the_distinct_rows_stay_empty():
     clusters = kj.KernelKMeans(kj.Linear(), 4).fit(np.tile(X[:2], (30, 1)), key=KEY)
     assert clusters.labels.tolist() == [0, 1] * 30
     assert clusters.sizes.tolist() == [30, 30, 0, 0]
@@ -44,6 +46,7 @@ def test_a_cluster_that_empties_restarts():
     assert adjusted_rand_score(labels, [0, 0, 1, 2]) == 1
 
 
+@pytest.mark.slow
 def test_restarts_find_a_lower_minimum_and_masked_rows_do_not_move_them():
     data = normal(60, 3)
     one, many = (kj.KernelKMeans(kj.RBF(1.3), 7, starts).fit(data) for starts in (1, 10))
@@ -77,7 +80,8 @@ def test_diffusion_distances_are_those_between_walks(alpha):
     assert not graph(X + 100).any()
 
 
-def test_spectral_clustering_separates_rings(dtype):
+@pytest.mark.float32
+def test_spectral_clustering_separates_rings():
     clusters = kj.SpectralClustering(kj.RBF(0.1)).fit(RINGS)
     assert adjusted_rand_score(clusters.labels, RING) == 1
     new, ring = datasets.make_circles(400, noise=0.04, factor=0.4, random_state=1)

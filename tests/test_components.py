@@ -9,7 +9,8 @@ from sklearn import decomposition
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import kerneljax as kj
-from tests.helpers import KEY, close, differences, normal, padded, scratch_bytes
+from tests.helpers import KEY, close, differences, normal, padded, regression, scratch_bytes
+from tests.zoo import COMPONENTS
 
 X, NEW = normal(60, 3) * [1, 2, 0.5] + 1, normal(5, 3, seed=1)
 RBF = lambda: kj.RBF.from_gamma(0.2)
@@ -46,6 +47,7 @@ def test_variation_that_float32_loses_is_refused():
             model.fit(1e-3 * X)
 
 
+@pytest.mark.slow
 def test_weights_count_as_copies():
     counts = 1 + np.arange(30) % 3
     counts[:4] = 0, 3, 3, 1
@@ -54,6 +56,7 @@ def test_weights_count_as_copies():
     close(weighted(NEW), kj.KernelPCA(RBF(), 4).fit(np.repeat(X[:30], counts, axis=0))(NEW))
 
 
+@pytest.mark.slow
 def test_pca_on_features_is_linear_pca_of_them():
     phi = kj.nystrom_features(RBF(), X, 20, key=KEY)
     peer = decomposition.PCA(4).fit(np.asarray(phi(X)))
@@ -117,8 +120,9 @@ def test_linear_fisher_is_linear_discriminant_analysis(labels):
     close_up_to_signs(f.transform(NEW), peer.transform(NEW) - peer.transform(X).mean(axis=0), 1e-5)
 
 
+@pytest.mark.float32
 @pytest.mark.parametrize("on_features", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_fisher_solves_its_eigenproblem(on_features, dtype):
+def test_fisher_solves_its_eigenproblem(on_features):
     means = np.stack([X[NAMES == name].mean(axis=0) for name in NAMES])  # noqa: SIM300
     between, within = (part.T @ part for part in (means - X.mean(axis=0), X - means))
     ratios, V = scipy.linalg.eigh(between, within + 7 * np.eye(3))
@@ -146,8 +150,9 @@ def test_linear_cca_is_the_classical_one():
     close_up_to_signs(np.concatenate(cca.transform(X, Y)), expected, 1e-5)
 
 
+@pytest.mark.float32
 @pytest.mark.parametrize("on_features", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_cca_is_the_singular_values_of_two_smoothers(on_features, dtype):
+def test_cca_is_the_singular_values_of_two_smoothers(on_features):
     y, H = X[:, 0] ** 2 + normal(60, seed=3), np.eye(60) - 1 / 60
     kernel = kj.nystrom_features(RBF(), X, 20, key=KEY).as_kernel() if on_features else RBF()
     grams = [H @ np.asarray(K) @ H for K in (kernel(X), kj.RBF(3.0)(y))]
@@ -158,7 +163,8 @@ def test_cca_is_the_singular_values_of_two_smoothers(on_features, dtype):
     close_up_to_signs(cca.x(X), Rx @ U[:, :2] / (Rx @ U[:, :2]).std(axis=0), 1e-3)
 
 
-def test_ica_unmixes_sources_that_are_not_gaussian(dtype):
+@pytest.mark.float32
+def test_ica_unmixes_sources_that_are_not_gaussian():
     rng = np.random.default_rng(0)
     # The last has the kurtosis and the skewness of a Gaussian.
     sparse = rng.choice([-1, 0, 1], 1000, p=[1 / 6, 2 / 3, 1 / 6]) + 0.1 * rng.normal(size=1000)
@@ -169,6 +175,20 @@ def test_ica_unmixes_sources_that_are_not_gaussian(dtype):
     assert np.abs(np.corrcoef(S.T, sources[:, :3].T)[:3, 3:]).max(axis=1).min() > 0.99
     close(np.cov(sources.T, bias=True), np.diag([1, 1, 1, 0]), 1e-3)
     close(sources @ ica.mixing.T + ica.mean, mixed, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMPONENTS)
+def test_a_masked_batch_has_right_gradients_and_fails_member_by_member(name):
+    (rows, mask), (y, _) = map(padded, regression(21))
+    f = lambda scale, rows: COMPONENTS[name](kj.RBF(scale), rows, y, mask)
+    batch = np.stack([rows, rows, np.nan_to_num(rows, nan=7), rows])
+    batch[3, 5] = np.nan
+    scales = 0.8 + np.array([-1e-3, 1e-3, 0, 0])
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(f)))(scales, batch)
+    close(slopes[2], (values[1] - values[0]) / 2e-3, 1e-3)
+    close(values[2], COMPONENTS[name](kj.RBF(0.8), *regression(21), None), 1e-6)
+    assert np.isnan([values[3], slopes[3]]).all()
 
 
 def test_bad_input_is_named():

@@ -7,7 +7,7 @@ import pytest
 import kerneljax as kj
 from kerneljax.linalg import platform
 from tests.helpers import KEY
-from tests.zoo import MODELS
+from tests.zoo import COMPONENTS, MODELS
 
 pytestmark = pytest.mark.float32
 
@@ -43,6 +43,7 @@ SOLVERS = {name: lambda *args, f=f: f(*args, None) for name, f in MODELS.items()
     "primal_svc": lambda k, X, y: outputs(kj.LinearSVC(C=k.lengthscale), X, y > 0, classes=(0, 1)),
     "logistic": lambda k, X, y: outputs(kj.KernelLogistic(k), X, y > 0, classes=(0, 1)),
     "perceptron": lambda k, X, y: outputs(kj.KernelPerceptron(k), X, y > 0, classes=(0, 1)),
+    "components": lambda *args: sum(f(*args, None) for f in COMPONENTS.values()),
     "minimize": lambda k, X, y: kj.minimize(lambda s: kj.mmd2(k, X, s * X), 0.5).params,
 }
 

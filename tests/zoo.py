@@ -95,13 +95,16 @@ MODELS = {
     "mmd_power": lambda k, X, y, mask: kj.mmd_power(k, X, X + y[:, None], mask_x=mask, mask_y=mask),
     "hsic": lambda k, X, y, mask: kj.hsic(k, kj.RBF(0.6), X, y, mask=mask),
     "pca": lambda k, X, y, mask: _at_new_points(kj.KernelPCA(k).fit(X, mask=mask)),
+    "ksd": lambda k, X, y, mask: kj.ksd(k, lambda x: 1 - x, X + y[:, None], mask=mask),
+}
+# Their random numbers depend on the dtype.
+RANDOM = {"draw"}
+# Like MODELS, but they share most of their code with PCA and get a shorter suite.
+COMPONENTS = {
     "fisher": _discriminants,
     "cca": lambda k, X, y, mask: _at_new_points(kj.KernelCCA(k, k).fit(X, y, mask=mask).x),
     "kmeans": lambda k, X, y, mask: _at_new_points(kj.KernelKMeans(k).fit(X, mask=mask)),
     "eigenmaps": lambda k, X, y, mask: _at_new_points(kj.LaplacianEigenmaps(k).fit(X, mask=mask)),
     "diffusion": lambda k, X, y, mask: _at_new_points(kj.DiffusionMap(k).fit(X, mask=mask)),
     "ica": lambda k, X, y, mask: _at_new_points(kj.KernelICA(k).fit(X, mask=mask)),
-    "ksd": lambda k, X, y, mask: kj.ksd(k, lambda x: 1 - x, X + y[:, None], mask=mask),
 }
-# Their random numbers depend on the dtype.
-RANDOM = {"draw"}

@@ -32,7 +32,7 @@ class KernelMatrix(NamedTuple):
     Attributes:
         features: `(n, D)`, if the kernel is a feature map. A product then takes O(n D).
         stored: the matrix, if it fits. Otherwise each product is a sweep.
-        index: the row numbers, if the diagonal is to count as zero.
+        numbers: those of the rows, if the diagonal is to count as zero.
     """
 
     kernel: Kernel
@@ -40,14 +40,14 @@ class KernelMatrix(NamedTuple):
     points: Points | None = None
     features: Array | None = None
     stored: Array | None = None
-    index: Array | None = None
+    numbers: Array | None = None
 
     @classmethod
     def of(
         cls, kernel: Kernel, X: PyTree, max_bytes: int | None = None, *, loops: bool = True
     ) -> "KernelMatrix":
         n = n_rows(X)
-        matrix = cls(kernel, X, index=None if loops else jnp.arange(n))
+        matrix = cls(kernel, X, numbers=None if loops else jnp.arange(n))
         if (phi := feature_map(kernel)) is not None:
             return matrix._replace(features=tiles.map_rows(phi.bind(), X, 4 * tuning().tile))
         matrix = matrix._replace(points=kernel.points(X))
@@ -58,11 +58,11 @@ class KernelMatrix(NamedTuple):
 
     @property
     def rows(self) -> PyTree:
-        return self.points, self.index
+        return self.points, self.numbers
 
     def tile(self, a: PyTree, b: PyTree, same: Array | bool = False) -> Array:
         K = self.kernel.strict_tile(a[0], b[0], same)
-        return K if self.index is None else jnp.where(a[1][:, None] == b[1], 0, K)
+        return K if self.numbers is None else jnp.where(a[1][:, None] == b[1], 0, K)
 
     def diagonal(self) -> Array:
         """`k(x, x)`, even if the diagonal counts as zero."""
@@ -95,7 +95,7 @@ class KernelMatrix(NamedTuple):
         if self.features is None:
             return self.sweep(V)
         product = dot(self.features, dot(V.T, self.features).T)
-        return product if self.index is None else product - self.diagonal()[:, None] * V
+        return product if self.numbers is None else product - self.diagonal()[:, None] * V
 
     def sweep(self, V: Array) -> Array:
         return tiles.matvec(self.tile, self.rows, self.rows, V)

@@ -147,7 +147,8 @@ def _fit(model: KernelPCA, X: PyTree, weights: Array, is_weighted: bool) -> Prin
     coefficients, bias, *results = info.guard(results, model.solver.on_failure)
     spreads = jnp.where(is_kept, jnp.maximum(K.diagonal() - 2 * means + level, 0), -1)
     mean = K.function(shares, jnp.zeros_like(level))
-    return PrincipalComponents(K.function(coefficients, bias, info), *results, mean, X, spreads)
+    f = K.function(coefficients, bias, info)
+    return PrincipalComponents(f, *results, mean=mean, X=X, spreads=spreads)
 
 
 @jax.jit

@@ -208,7 +208,7 @@ def _walk(
     has_neighbours = ~is_kept | (degrees > _FAINT * K.diagonal() * weights)
     info = (
         Info.of()
-        .require(is_kept.sum() > (K.index is not None), Status.TOO_FEW_ROWS)
+        .require(is_kept.sum() > (K.numbers is not None), Status.TOO_FEW_ROWS)
         .require(jnp.isfinite(degrees).all(), Status.NOT_FINITE)
         .require(K.is_non_negative(is_kept), Status.NEGATIVE_AFFINITY)
         .require(has_neighbours.all() & is_apart, Status.DISCONNECTED)
@@ -274,7 +274,10 @@ def _clusters(
         LaplacianEigenmaps(model.kernel, model.n_clusters - 1, model.solver), X, kept
     )
     kmeans = KernelKMeans(
-        Coordinates(), model.n_clusters, model.n_starts, on_failure=model.solver.on_failure
+        Coordinates().as_kernel(),
+        model.n_clusters,
+        model.n_starts,
+        on_failure=model.solver.on_failure,
     )
     clusters = fit_clusters(kmeans, graph.embedding, kept, key)
     return SpectralClusters(
