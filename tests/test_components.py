@@ -184,9 +184,11 @@ def test_a_masked_batch_has_right_gradients_and_fails_member_by_member(name):
     f = lambda scale, rows: COMPONENTS[name](kj.RBF(scale), rows, y, mask)
     batch = np.stack([rows, rows, np.nan_to_num(rows, nan=7), rows])
     batch[3, 5] = np.nan
-    scales = 0.8 + np.array([-1e-3, 1e-3, 0, 0])
+    # A minimum is found only to the root of the rounding, which a short step would magnify.
+    step, tolerance = (1e-3, 1e-3) if name == "ica" else (1e-5, 1e-6)
+    scales = 0.8 + step * np.array([-1, 1, 0, 0])
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(f)))(scales, batch)
-    close(slopes[2], (values[1] - values[0]) / 2e-3, 1e-3)
+    close(slopes[2], (values[1] - values[0]) / (2 * step), tolerance)
     close(values[2], COMPONENTS[name](kj.RBF(0.8), *regression(21), None), 1e-6)
     assert np.isnan([values[3], slopes[3]]).all()
 
