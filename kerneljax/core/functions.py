@@ -139,9 +139,24 @@ class Captured(eqx.Module):
         signatures = cast(list[tuple], self.signatures)
         return [jax.tree.unflatten(layout, map(filled, kinds)) for layout, kinds in signatures]
 
+    def is_batched(self) -> bool:
+        """Whether `vmap` has given the arrays that it closed over a new axis."""
+        traces = (f for f in self.traces if isinstance(f, Traced))
+        pairs = (zip(f.constants, f.program.jaxpr.constvars, strict=True) for f in traces)
+        return any(np.shape(x) != slot.aval.shape for own in pairs for x, slot in own)  # pyright: ignore
+
+    def __copy__(self) -> "Captured":
+        return self
+
+    def __deepcopy__(self, memo: dict) -> "Captured":
+        return self
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.function is None:
-            return super().__reduce_ex__(protocol)
+        if self.function is None or self.is_batched():
+            raise TypeError(
+                f"A model that was fitted with the function {self.name} cannot be pickled. Use "
+                "kj.save, or make the function a kj.Module."
+            )
         return recaptured, (Closure(self.function), self.calls(), jax.tree.leaves(self))
 
     def __repr__(self) -> str:

@@ -2,11 +2,11 @@
 
 import json
 import os
+import shutil
 import uuid
 import zipfile
-import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -35,14 +35,21 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     if is_traced(model):
         raise TypeError("save needs concrete values, so it cannot run under jit, grad or vmap.")
     writer = Writer()
-    header = {"format": FORMAT, "x64": not is_single(), "tree": writer.describe(model)}
+    tree = writer.describe(model, is_held=False)
+    header = {"format": FORMAT, "x64": not is_single(), "tree": tree}
     entries = {f"array_{i}": array for i, array in enumerate(writer.arrays)}
     entries[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
 
     target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot save to {path}: it exists, and is not a file.")
     draft = target.with_name(f".{uuid.uuid4().hex}.npz")
     try:
         with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             np.savez(file, **entries)  # pyright: ignore
             file.flush()
             os.fsync(file.fileno())
@@ -59,15 +66,17 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
             the file. It is the kernel or unfitted model that holds them, or an object like the
             saved one, and must match the file in types and shapes.
     """
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            entries = dict(archive)
-        header = json.loads(entries[_HEADER].tobytes())
-        is_newer = header["format"] > FORMAT
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} was not written by kj.save, or is damaged or cut short."
-        ) from error
+    with open(path, "rb") as file:
+        try:
+            entries = _entries(file)
+            header = json.loads(entries[_HEADER].tobytes())
+            is_newer = header["format"] > FORMAT
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile and NumPy raise a dozen kinds
+            raise ValueError(
+                f"{path} was not written by kj.save, or is damaged or cut short."
+            ) from error
     if is_newer:
         raise ValueError(
             f"{path} has format {header['format']}, but this kerneljax reads up to format "
@@ -82,3 +91,17 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
             f"{path} names {error}, which this kerneljax does not have. The file is damaged, or "
             "from a later release."
         ) from error
+
+
+def _entries(file: BinaryIO) -> dict[str, np.ndarray]:
+    entries = {}
+    with zipfile.ZipFile(file) as archive:
+        archive.getinfo(f"{_HEADER}.npy")
+        for name in archive.namelist():
+            with archive.open(name) as entry:
+                array = np.lib.format.read_array(entry, allow_pickle=False)
+                # The checksum is compared at an entry's end, which np.load may never reach.
+                if entry.read(1):
+                    raise ValueError(f"{name} is longer than its array.")
+            entries[name.removesuffix(".npy")] = array
+    return entries

@@ -2,8 +2,12 @@
 
 import dataclasses
 import datetime
+import decimal
+import fractions
 import functools
 import inspect
+import re
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,12 +18,16 @@ from kerneljax.linalg.matches import Counts
 from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm.origin import Origin
 
-SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "frozenset": frozenset}
+SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
 # Class labels that JSON lacks: the type, and the ways to and from a plain value.
 LABELS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "fraction": (fractions.Fraction, str, fractions.Fraction),
+    "uuid": (uuid.UUID, str, uuid.UUID),
     "timedelta": (
         datetime.timedelta,
         lambda span: [span.days, span.seconds, span.microseconds],
@@ -52,9 +60,22 @@ def field_names(cls: type) -> list[str] | None:
 def children(node: Any) -> tuple[dict[str, Any], Any]:
     """One level of any pytree, by key, and its structure."""
     items, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
-    return {jax.tree_util.keystr(key): child for key, child in items}, structure
+    return {jax.tree_util.keystr(key, simple=True): child for key, child in items}, structure
+
+
+def settings(structure: Any) -> list[str]:
+    """The plain values and functions that a pytree node keeps in its structure."""
+    kept = jax.tree.leaves(structure.node_data()[1])
+    return [name_of(x) for x in kept if callable(x) or isinstance(x, int | float | str)]
 
 
 def name_of(value: Any) -> str:
-    """What identifies an object that cannot be stored."""
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else repr(value)
+    """What identifies an object that cannot be stored, the same in every process."""
+    if isinstance(value, functools.partial):
+        named = (f"{key}={name_of(item)}" for key, item in sorted(value.keywords.items()))
+        return f"{name_of(value.func)}({', '.join([*map(name_of, value.args), *named])})"
+    if callable(value) and hasattr(value, "__name__"):
+        return value.__name__
+    if type(value).__repr__ is object.__repr__:
+        return type(value).__name__
+    return re.sub(r" at 0x\w+", "", repr(value))

@@ -1,5 +1,6 @@
 """From a description back to a pytree. Whatever is code comes from the user's `like`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,59 +9,60 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kerneljax.core.arrays import USE_X64, float_dtype, is_single
+from kerneljax.core.arrays import USE_X64, float_dtype
 from kerneljax.core.functions import Captured, Closure, Foreign, recaptured
 from kerneljax.core.module import Module
-from kerneljax.features.base import FeatureMap
-from kerneljax.io.classes import LABELS, SEQUENCES, children, field_names, name_of, own_classes
-from kerneljax.kernels.base import Kernel
+from kerneljax.features.base import FeatureKernel, FeatureMap
+from kerneljax.io.classes import (
+    LABELS,
+    SEQUENCES,
+    children,
+    field_names,
+    name_of,
+    own_classes,
+    settings,
+)
+from kerneljax.kernels.algebra import Sum
+from kerneljax.kernels.base import Kernel, all_parts
 
 NOTHING: Any = object()
-# The fields that a fitted model takes over from its model, and in which a user's code can be.
-_SHARED = ("kernel", "features", "mean", "likelihood")
+# What a fitted model takes over from its model beside kernels, and can hold a user's code.
+_SHARED = ("mean", "likelihood", "classes")
+Shared = dict[str, list[Any]]
 
 
 class Reader:
-    """`like` is an object of the saved type, or else the kernel or model that was fitted."""
+    """`like` is an object of the saved type, or else the kernel or model that was fitted.
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], was_single: bool) -> None:
-        self.arrays, self.was_single = arrays, was_single
-        self._shared: dict[str, Any] = {}
+    `shared` has, by field, the parts of such a model that may have gone into the fitted one.
+    """
+
+    def __init__(
+        self, arrays: Mapping[str, np.ndarray], was_single: bool, shared: Shared | None = None
+    ) -> None:
+        self.arrays, self.was_single, self.shared = arrays, was_single, shared or {}
         self._used_shared = False
 
-    def read(self, tree: Any, like: Any) -> Any:
-        saved = own_classes().get(tree.get("class", "")) if isinstance(tree, dict) else None
-        is_model = saved is not None and not issubclass(saved, Kernel)
-        if not is_model or not isinstance(like, Module) or type(like) is saved:
-            return self._node(tree, like, "")
-        self._shared = _shared_parts(like)
-        result = self._node(tree, NOTHING, "")
-        if not self._used_shared:
-            raise _mismatch("", tree["class"], type(like).__name__)
-        return result
-
-    def _node(self, node: Any, like: Any, path: str) -> Any:
+    def read(self, node: Any, like: Any, path: str = "") -> Any:
         if not isinstance(node, dict):
             return node
         kind, value = next(iter(node.items()))
         if kind in ("array", "numpy", "scalar"):
             return self._array(kind, node, like, path)
         if kind == "key":
-            return jax.random.wrap_key_data(self._node(node["data"], NOTHING, path), impl=value)
+            return jax.random.wrap_key_data(self.read(node["data"], NOTHING, path), impl=value)
         if kind in LABELS:
             return LABELS[kind][2](value)
         if kind in SEQUENCES:
             return SEQUENCES[kind](self._items(value, like, path))
         if kind == "dict":
-            items = {self._node(key, NOTHING, path): item for key, item in value}
+            items = {self.read(key, NOTHING, path): item for key, item in value}
             likes = like if isinstance(like, dict) else {}
-            return {
-                k: self._node(v, likes.get(k, NOTHING), f"{path}.{k}") for k, v in items.items()
-            }
+            return {k: self.read(v, likes.get(k, NOTHING), f"{path}.{k}") for k, v in items.items()}
         if kind == "class":
-            return self._record(own_classes()[value], node["fields"], like, path)
+            return self._own(own_classes()[value], node["fields"], like, path)
         if kind == "foreign":
-            return Foreign.wrap(self._node(value, _plain(like), path))
+            return Foreign.wrap(self.read(value, _plain(like), path))
         return self._code(kind, node, like, path)
 
     def _array(self, kind: str, node: dict, like: Any, path: str) -> Any:
@@ -71,8 +73,12 @@ class Reader:
             raise _mismatch(path, f"an array of shape {array.shape}", found)
         if kind != "array":
             return array if kind == "numpy" else array[()]
-        if array.dtype == np.float64 and is_single():
-            raise ValueError(f"The file holds float64, which JAX would round to float32. {USE_X64}")
+        if (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype and (
+            array.dtype.kind not in "iu" or np.any(array.astype(narrow) != array)
+        ):
+            raise ValueError(
+                f"The file holds {array.dtype}, which JAX would round to {narrow}. {USE_X64}"
+            )
         is_working = self.was_single and array.dtype == np.float32
         return jnp.asarray(array, float_dtype() if is_working else None)
 
@@ -82,7 +88,27 @@ class Reader:
             if any(isinstance(item, eqx.Module) for item in likes):
                 raise _mismatch(path, f"{len(items)} parts", len(likes))
             likes = [NOTHING] * len(items)
-        return [self._node(item, likes[i], f"{path}.{i}") for i, item in enumerate(items)]
+        return [self.read(item, likes[i], f"{path}.{i}") for i, item in enumerate(items)]
+
+    def _own(self, cls: type, fields: dict, like: Any, path: str) -> Any:
+        """One of our classes. For a fitted model, `like` may be what it was fitted from."""
+        if issubclass(cls, Kernel) or not isinstance(like, Module) or type(like) is cls:
+            return self._record(cls, fields, like, path)
+        inside = Reader(self.arrays, self.was_single, _shared_parts(like))
+        record = inside._record(cls, fields, NOTHING, path)
+        if not inside._used_shared:
+            raise _mismatch(path, cls.__name__, type(like).__name__)
+        return record
+
+    def _first_match(self, node: Any, likes: list[Any], path: str) -> Any:
+        self._used_shared, reader = True, Reader(self.arrays, self.was_single)
+        try:
+            return reader.read(node, likes[0], path)
+        except ValueError:
+            for like in likes[1:]:
+                with contextlib.suppress(ValueError):
+                    return reader.read(node, like, path)
+            raise
 
     def _record(self, cls: Any, fields: dict, like: Any, path: str) -> Any:
         """An instance made as JAX would make it, with no constructor run."""
@@ -94,9 +120,10 @@ class Reader:
         for name, field in fields.items():
             own = getattr(like, name, NOTHING)
             is_model = not issubclass(cls, Kernel) and isinstance(field, dict)
-            if own is NOTHING and is_model and name in self._shared and "array" not in field:
-                own, self._used_shared = self._shared[name], True
-            values[name] = self._node(field, own, f"{path}.{name}")
+            if own is NOTHING and is_model and name in self.shared and "array" not in field:
+                values[name] = self._first_match(field, self.shared[name], f"{path}.{name}")
+            else:
+                values[name] = self.read(field, own, f"{path}.{name}")
         if issubclass(cls, tuple):
             return cls(**values)
         record = object.__new__(cls)
@@ -109,11 +136,14 @@ class Reader:
         if like is NOTHING:
             raise ValueError(
                 f"The file holds {name}{_at(path)}, whose code is not stored. Pass like=, with the "
-                "kernel or model that has it, or with an object like the one that was saved."
+                "kernel or model that has it (a label goes in its classes=), or with an object "
+                "like the one that was saved."
             )
         if kind == "function" and isinstance(like, Closure | Captured):
             return self._function(node, like, path)
-        if kind == "closure" and isinstance(like, Closure | Captured) and repr(like) == name:
+        if kind == "closure" and isinstance(like, Captured) and like.name == name:
+            return like
+        if kind == "closure" and isinstance(like, Closure) and name_of(like.function) == name:
             return like
         if kind == "object" and name_of(like) == name:
             return like
@@ -123,15 +153,17 @@ class Reader:
             likes, structure = children(like)
             if list(likes) != list(parts := node["children"]):
                 raise _mismatch(path, list(parts), list(likes))
+            if settings(structure) != node["settings"]:
+                raise _mismatch(path, f"a {name} with {node['settings']}", settings(structure))
             return jax.tree.unflatten(
-                structure, [self._node(parts[k], likes[k], path + k) for k in parts]
+                structure, [self.read(parts[k], likes[k], f"{path}.{k}") for k in parts]
             )
-        raise _mismatch(path, name, name_of(like))
+        raise _mismatch(path, name, name_of(like.function if isinstance(like, Closure) else like))
 
     def _function(self, node: dict, like: Closure | Captured, path: str) -> Captured:
-        constants, results = (self._node(node[k], NOTHING, path) for k in ("constants", "results"))
+        constants, results = (self.read(node[k], NOTHING, path) for k in ("constants", "results"))
         is_traced = isinstance(like, Captured)
-        calls = like.calls() if is_traced else self._node(node["calls"], NOTHING, path)
+        calls = like.calls() if is_traced else self.read(node["calls"], NOTHING, path)
         function = recaptured(like, calls, constants)
         found = jax.tree.leaves([function(*args, **kwargs) for args, kwargs in calls])
         if len(found) != len(results) or not all(map(self._agree, found, results)):
@@ -149,16 +181,23 @@ class Reader:
         return found.shape == saved.shape and np.allclose(found, saved, 0, room, equal_nan=True)
 
 
-def _shared_parts(like: Module) -> dict[str, Any]:
-    if isinstance(like, Kernel):
-        return {"kernel": like}
+def _shared_parts(like: Module) -> Shared:
     if isinstance(like, FeatureMap):
-        return {"features": like, "kernel": like.as_kernel()}
-    parts = {name: getattr(like, name) for name in _SHARED if name in like.__dataclass_fields__}
-    if hasattr(kernel := parts.get("kernel"), "features"):
-        parts["features"] = kernel.features  # pyright: ignore
-    inner = getattr(like, "model", None)
-    return (_shared_parts(inner) if isinstance(inner, Module) else {}) | parts
+        return _shared_parts(like.as_kernel()) | {"features": [like]}
+    if isinstance(like, Kernel):
+        names = (name for part in all_parts(like) if isinstance(part, Sum) for name in part.names)
+        components = [part for name in names if name and (part := like.find(name)) is not None]
+        features = {"features": [like.features]} if isinstance(like, FeatureKernel) else {}
+        return {"kernel": [like, *components], "whole": [like]} | features
+    parts: Shared = {}
+    for name in like.__dataclass_fields__:
+        value = getattr(like, name)
+        if name in _SHARED and value is not None:
+            parts[name] = [value]
+        elif name == "model" or isinstance(value, Kernel | FeatureMap):
+            for field, own in _shared_parts(value).items():
+                parts.setdefault(field, []).extend(own)
+    return parts
 
 
 def _plain(like: Any) -> Any:

@@ -9,7 +9,15 @@ import numpy as np
 
 from kerneljax.core.functions import Captured, Closure, Foreign
 from kerneljax.core.mesh import on_host
-from kerneljax.io.classes import LABELS, SEQUENCES, children, field_names, name_of, own_classes
+from kerneljax.io.classes import (
+    LABELS,
+    SEQUENCES,
+    children,
+    field_names,
+    name_of,
+    own_classes,
+    settings,
+)
 
 
 class Writer:
@@ -19,7 +27,8 @@ class Writer:
         self.arrays: list[np.ndarray] = []
         self._seen: dict[int, tuple[Any, dict]] = {}
 
-    def describe(self, node: Any) -> Any:
+    def describe(self, node: Any, is_held: bool = True) -> Any:
+        """`is_held` if a model holds the node, so that an unknown object may be taken for code."""
         kind = type(node)
         if node is None or kind in (bool, int, float, str):
             return node
@@ -28,10 +37,10 @@ class Writer:
                 self._seen[id(node)] = node, self._array(node)
             return self._seen[id(node)][1]
         if kind in SEQUENCES.values():
-            items = sorted(node) if kind is frozenset else node
-            return {kind.__name__: [self.describe(item) for item in items]}
+            items = sorted(node, key=repr) if kind in (set, frozenset) else node
+            return {kind.__name__: [self.describe(item, is_held) for item in items]}
         if kind is dict:
-            return {"dict": [[self.describe(k), self.describe(v)] for k, v in node.items()]}
+            return {"dict": [[self.describe(x, is_held) for x in pair] for pair in node.items()]}
         for name, (label_type, to_plain, _) in LABELS.items():
             if isinstance(node, label_type):
                 return {name: to_plain(node)}
@@ -43,21 +52,27 @@ class Writer:
             return {"closure": name_of(node.function)}
         is_ours = own_classes().get(kind.__name__) is kind
         if not is_ours and jax.tree_util.all_leaves([node]):
+            if not is_held:
+                raise TypeError(
+                    f"A {kind.__name__} is not a pytree, so its contents cannot be saved. Convert "
+                    "it to arrays, or use pickle."
+                )
             return {"object": name_of(node)}
         if is_ours or isinstance(node, eqx.Module):
             names = field_names(kind) or ()
             fields = {name: self.describe(getattr(node, name)) for name in names}
             return {"class" if is_ours else "custom": kind.__name__, "fields": fields}
-        parts = {key: self.describe(child) for key, child in children(node)[0].items()}
-        return {"pytree": kind.__name__, "children": parts}
+        parts, structure = children(node)
+        parts = {key: self.describe(child) for key, child in parts.items()}
+        return {"pytree": kind.__name__, "settings": settings(structure), "children": parts}
 
     def _array(self, array: Any) -> dict[str, Any]:
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             data = self._array(jax.random.key_data(array))
             return {"key": str(jax.random.key_impl(array)), "data": data}
         values = on_host(array)
-        if values.dtype == object:
-            raise TypeError("An array of Python objects cannot be saved without pickle.")
+        if values.dtype.hasobject or values.dtype.names or isinstance(array, np.ma.MaskedArray):
+            raise TypeError("A masked array, or one of objects or records, cannot be saved.")
         # NumPy's own format does not know bfloat16.
         self.arrays.append(
             values.view(f"u{values.itemsize}") if values.dtype.kind == "V" else values
@@ -68,6 +83,11 @@ class Writer:
 
     def _function(self, function: Captured) -> dict[str, Any]:
         """No code is stored: only its arrays, and results by which to know it again."""
+        if function.is_batched():
+            raise TypeError(
+                f"The model was fitted under vmap and holds the function {function.name}, which "
+                "closes over arrays. Save its members one by one, or make the function a kj.Module."
+            )
         calls = function.calls()
         results = jax.tree.leaves([function(*args, **kwargs) for args, kwargs in calls])
         parts = {"calls": calls, "constants": jax.tree.leaves(function), "results": results}
