@@ -80,7 +80,7 @@ def _fit(
 ) -> KernelExpansion:
     weights, points = machine.or_ones(weights, len(labels.index)), kernel.points(X)
 
-    def binary(_: Any, __: None, signs: Array) -> tuple[Array, Info]:
+    def binary(_: Any, __: Any, signs: Array) -> tuple[Array, Info]:
         steps = signs * weights
         last, mean, info = _count_mistakes(*lax.stop_gradient((kernel, points, steps)), epochs)
         return steps * jnp.where(averaged, mean, last), info

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import float_dtype, is_traced, nan_unless, safe_divide
 from kerneljax.core.failure import Info, Status
-from kerneljax.core.fields import data, static
+from kerneljax.core.fields import static
 from kerneljax.core.inputs import as_rows, check_count
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
@@ -54,7 +54,7 @@ class BayesianOptimizer(Module):
     [4.] 1.0
     """
 
-    bounds: Any = data()
+    bounds: Any = eqx.field(metadata={"data": True})
     budget: int
     acquisition: Acquisition = eqx.field(default_factory=LogExpectedImprovement)
     kernel: Kernel | None = None
