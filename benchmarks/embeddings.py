@@ -42,7 +42,7 @@ def eigenmaps(n):
     time, fitted = seconds(kj.LaplacianEigenmaps(kj.RBF(1.5)).fit, X)
     peer = manifold.SpectralEmbedding(affinity="rbf", gamma=1 / 4.5, random_state=0)
     peer_time, Z = peer_seconds(peer.fit_transform, X)
-    note = f"within {error(fitted.embedding, Z):.0e}; {fitted.info.steps} steps"
+    note = f"within {error(fitted.embedding, Z):.0e}"
     row(f"`LaplacianEigenmaps`, n = {n:,}", time, {"ARPACK": peer_time}, 1, note)
 
 
@@ -51,7 +51,7 @@ def clustering(n):
     time, fitted = seconds(kj.SpectralClustering(kj.RBF(0.1)).fit, X)
     peer_time, labels = peer_seconds(cluster.SpectralClustering(2, gamma=50).fit_predict, X)
     ours, theirs = (adjusted_rand_score(ring, found) for found in (fitted.labels, labels))
-    note = f"adjusted Rand index {ours:.2f}, peer {theirs:.2f}; {fitted.info.steps} steps"
+    note = f"adjusted Rand index {ours:.2f}, peer {theirs:.2f}"
     row(f"`SpectralClustering`, n = {n:,}", time, {"ARPACK": peer_time}, 1, note)
 
 
