@@ -13,8 +13,13 @@ from kerneljax.core.inputs import as_rows, check_count
 from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.base import Kernel, all_parts
 from kerneljax.models import embedding
+from kerneljax.models.classifier import Classifier
+from kerneljax.models.components.kmeans import Clusters
+from kerneljax.models.components.spectral import SpectralClusters
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.posterior import Posterior
+from kerneljax.models.labels import as_labels
+from kerneljax.models.svm.one_class import Region
 from kerneljax.optimize.minimize import Result
 from kerneljax.stats.significance import TestResult
 
@@ -46,8 +51,9 @@ def posterior(
     means, variances = (np.asarray(moment).reshape(len(x), -1).T for moment in moments)
     paths = post.sample(x, draws, key=key) if key is not None and draws else np.empty(0)
     paths = np.asarray(paths).reshape(draws, len(x), len(means))
-    for mean, spread, own in zip(means, 2 * np.sqrt(variances), paths.T, strict=True):
-        colour = ax.plot(x, mean, label=label)[0].get_color()
+    for i, (mean, variance, own) in enumerate(zip(means, variances, paths.T, strict=True)):
+        name = f"{label} {i}" if label and len(means) > 1 else label
+        colour, spread = ax.plot(x, mean, label=name)[0].get_color(), 2 * np.sqrt(variance)
         ax.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.2, linewidth=0)
         ax.plot(x, own, color=colour, linewidth=0.6, alpha=0.6)
     if data is not None:
@@ -90,44 +96,77 @@ def profile(
 def decision_regions(
     f: Any, X: Any, y: Any = None, *, resolution: int = 200, ax: "Axes | None" = None
 ) -> "Axes":
-    """Where a classifier or a one-class SVM predicts what, around the points `X` of two features.
+    """Where a classifier, clustering or one-class SVM predicts what, around `X` of two features.
 
     Support vectors are ringed, and a two-class SVM's margins are dashed.
     """
-    X, ax = _columns(X, "X", 2), _axes(ax)
+    given, X = X, _columns(X, "X", 2)
+    is_one_class = isinstance(f, Region)
+    if not (hasattr(f, "predict_index") or isinstance(f, Clusters | SpectralClusters | Region)):
+        raise TypeError(f"A {type(f).__name__} predicts no classes, so it has no regions.")
+    f.predict(given)  # The model checks the names of the columns, which the grid lacks.
     across, up, grid = _grid(X, resolution)
     if hasattr(f, "predict_index"):
         classes, index = f.classes, np.asarray(f.predict_index(grid))
-    else:
+    elif is_one_class:
         classes, index = (-1, 1), np.asarray(f.predict(grid)) > 0
-    colours, edges = [f"C{i}" for i in range(len(classes))], np.arange(len(classes) + 1) - 0.5
-    ax.contourf(across, up, index.reshape(across.shape), edges, colors=colours, alpha=0.2)
+    else:
+        index = np.asarray(f.predict(grid))
+        classes = tuple(range(max(index.max(), np.max(f.labels), 1) + 1))
+    colours, edges, ax = _colours(len(classes)), np.arange(len(classes) + 1) - 0.5, _axes(ax)
+    # A mesh, since contours of the index would put a sliver of class 1 between 0 and 2.
+    ax.pcolormesh(across, up, index.reshape(across.shape), **_shading(colours, edges))
     if y is None:
         ax.scatter(*X.T, s=10, color="0.3")
     else:
-        for label, colour in zip(classes, colours, strict=True):
-            ax.scatter(*X[np.ravel(y) == label].T, s=10, color=colour, label=str(label))
+        known = np.asarray(as_labels(y, as_rows(X), None, classes).index)
+        for i, label in enumerate(classes):
+            ax.scatter(*X[known == i].T, s=10, color=colours[i], label=str(label))
         ax.legend()
 
-    function = getattr(f, "function", f)
-    is_sparse = isinstance(function, KernelExpansion) and not np.all(function.weights)
-    if is_sparse:
-        support = np.asarray(function.compact().X)
+    support, has_margins = _support(getattr(f, "function", f))
+    if support is not None and isinstance(f, Classifier | Region):
         ax.scatter(*support.T, s=50, facecolors="none", edgecolors="k", linewidths=0.6)
-    if len(classes) == 2:
-        levels = [-1, 0, 1] if is_sparse and function is not f else [0]
+    if len(classes) == 2 and not isinstance(f, Clusters | SpectralClusters):
+        levels = [-1, 0, 1] if has_margins and not is_one_class else [0]
         styles = ["--" if level else "-" for level in levels]
         scores = np.asarray(f(grid)).reshape(across.shape)
         ax.contour(across, up, scores, levels, colors="k", linestyles=styles, linewidths=0.8)
     return ax
 
 
+def _support(function: Any) -> tuple[np.ndarray | None, bool]:
+    """Its support vectors, if any, and whether none is beyond the margins, as in an SVM."""
+    if not isinstance(function, KernelExpansion):
+        return None, False
+    compact = function.compact()
+    furthest = np.max(np.sign(compact.weights) * np.asarray(compact(compact.X)))
+    is_svm = isinstance(function, Region) or abs(furthest - 1) < 0.01
+    if not is_svm and np.all(function.weights):
+        return None, False
+    return np.asarray(compact.X), bool(furthest < 1.01)
+
+
+def _colours(n: int) -> list[Any]:
+    from matplotlib import colormaps
+
+    return [f"C{i}" for i in range(n)] if n <= 10 else list(colormaps["turbo"](np.arange(n) / n))
+
+
+def _shading(colours: list[Any], edges: np.ndarray) -> dict[str, Any]:
+    from matplotlib.colors import from_levels_and_colors, to_rgb
+
+    pale = [0.8 + 0.2 * np.array(to_rgb(colour)) for colour in colours]
+    shades, norm = from_levels_and_colors(edges, pale)  # pyright: ignore
+    return {"cmap": shades, "norm": norm, "rasterized": True}
+
+
 def witness(
     kernel: Kernel, X: Any, Y: Any, *, resolution: int = 200, ax: "Axes | None" = None
 ) -> "Axes":
     """Two samples of one or two features, and their witness: positive where `X` is denser."""
-    X, Y, ax = _columns(X, "X", 1, 2), _columns(Y, "Y", 1, 2), _axes(ax)
     f = embedding.witness(kernel, X, Y)
+    X, Y, ax = _columns(X, "X", 1, 2), _columns(Y, "Y", 1, 2), _axes(ax)
     *mesh, grid = _grid(np.concatenate([X, Y]), resolution)
     values = np.asarray(f(grid)).reshape(mesh[0].shape)
     if len(mesh) == 1:

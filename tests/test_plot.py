@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
@@ -49,6 +50,37 @@ def test_decision_regions(ax):
     close(rings.get_offsets(), X[f.weights != 0])
     for level, line in zip([-1, 0, 1], contours.get_paths(), strict=True):
         assert np.abs(f(line.vertices[:9]) - level).max() < 0.01
+
+
+def test_a_compact_svm_keeps_its_rings_and_a_perceptron_has_no_margins(ax):
+    y = np.where(X[:, 0] > 0.3, "right", "left")
+    f = kj.SVC(kj.RBF(1.3), 3.0).fit(X, y).compact()
+    *_, rings, contours = kj.plot.decision_regions(f, X, ax=ax).collections
+    close(rings.get_offsets(), f.function.X)
+    assert list(contours.levels) == [-1, 0, 1]
+    f = kj.KernelPerceptron(9 * kj.RBF(1.3)).fit(X, y)
+    assert list(kj.plot.decision_regions(f, X, ax=ax).collections[-1].levels) == [0]
+
+
+@pytest.mark.slow
+def test_regions_of_clusters(ax):
+    f = kj.KernelKMeans(kj.RBF(1.3), 3).fit(X)
+    mesh, *points = kj.plot.decision_regions(f, X, f.labels, ax=ax).collections
+    assert set(np.unique(mesh.get_array())) == {0, 1, 2}
+    assert [len(own.get_offsets()) for own in points] == list(f.sizes)
+
+
+def test_pictures_that_would_mislead_are_refused(ax):
+    table, y = pd.DataFrame(X, columns=["a", "b"]), np.where(X[:, 0] > 0.3, "right", "left")
+    f, swapped = kj.SVC(kj.RBF(1.3), 3.0).fit(table, y), table[["b", "a"]]
+    with pytest.raises(ValueError, match="has columns"):
+        kj.plot.decision_regions(f, swapped, y, ax=ax)
+    with pytest.raises(ValueError, match="has columns"):
+        kj.plot.witness(kj.Linear(), table, swapped, ax=ax)
+    with pytest.raises(ValueError, match=r"y has the labels \[False, True\]"):
+        kj.plot.decision_regions(f, table, y == "left", ax=ax)
+    with pytest.raises(TypeError, match="predicts no classes"):
+        kj.plot.decision_regions(kj.KernelExpansion(kj.Linear(), X, X[:, 0]), X, ax=ax)
 
 
 def test_witness_null_and_history(ax):
