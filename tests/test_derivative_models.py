@@ -33,7 +33,7 @@ def test_ridge_solves_the_bordered_system():
 
 def test_svr_solves_the_dual_without_its_equality():
     k, X, y = problem()
-    K, targets = np.asarray(k(X)), y - y[:7].mean() * LEVEL
+    K, targets = np.asarray(k(X)), y - np.median(y[:7]) * LEVEL
 
     def dual(z):
         w = z[:14] - z[14:]
@@ -43,5 +43,20 @@ def test_svr_solves_the_dual_without_its_equality():
     z = minimize(dual, np.zeros(28), jac=True, bounds=[(0, 0.7)] * 28, tol=1e-15).x
     fit = lambda p: kj.SVR(k, p[0], p[1], kj.ProjectedGradient(tol=1e-10)).fit(X, y)(X)
     total, p = jax.jit(jax.value_and_grad(lambda p: fit(p) @ normal(14))), np.array([0.7, 0.1])
-    close(fit(p), K @ (z[:14] - z[14:]) + y[:7].mean() * LEVEL, 1e-7)
+    close(fit(p), K @ (z[:14] - z[14:]) + np.median(y[:7]) * LEVEL, 1e-7)
     close(total(p)[1], differences(lambda p: total(p)[0], p), 1e-4)
+
+
+def test_svr_ignores_how_wild_an_outlier_is():
+    k, X, y = problem()
+    svr = kj.SVR(k, 0.7, 0.1, kj.ProjectedGradient(tol=1e-10))
+    mild, wild = (svr.fit(X, y + size * (np.arange(14) == 2))(X) for size in (20, 1e6))
+    close(wild, mild, 1e-7)
+
+
+def test_ridge_takes_no_intercept_from_values_of_no_weight():
+    k, X, y = problem()
+    with_one, without = (
+        kj.KernelRidge(k, 0.3, flag).fit(X, y, sample_weight=1 - LEVEL) for flag in (True, False)
+    )
+    close(with_one(X), without(X))

@@ -175,7 +175,8 @@ def _solve(
     ones = kept[:, None].astype(Y.dtype)
     if model.fit_intercept:
         # With u = A^-1 1, the best intercept is u.y / u.1. Centring first spares float32.
-        level = ones * levels(X)[:, None]
+        # Derivatives alone say nothing of it, and must not take it from rows of no weight.
+        level = ones * levels(X)[:, None] * jnp.any(weights * levels(X) != 0)
         centre = jax.lax.stop_gradient(weighted_mean(Y, weights * level[:, 0]))
         both, info = inverse.solve(jnp.concatenate([Y * ones - centre * level, level], axis=1))
         solution, u = both[:, :-1], both[:, -1:]

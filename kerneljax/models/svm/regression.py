@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import robust_moments, safe_sqrt, weighted_mean
+from kerneljax.core.arrays import robust_moments, safe_sqrt
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -28,7 +28,8 @@ class SVR(Module):
 
     `y` is `(n,)`, or `(n, t)` for independent outputs. A fit takes a few times
     `n * support vectors` kernel values, and O(n) memory. It is differentiable in the kernel, `C`,
-    `epsilon`, the sample weights $s$, `X` and `y`.
+    `epsilon`, the sample weights $s$, `X` and `y`. With a `Derivative` kernel, $b$ is the median
+    of the values, and is not added to derivatives.
 
     >>> f = kj.SVR(kj.Linear(), C=10.0, epsilon=0.5).fit([0, 1, 2], [0, 2, 4])
     >>> print(f.predict([0, 2]).round(2))
@@ -103,17 +104,24 @@ def _tamed(y: Array, unit: Array, costs: Array, diagonal: Array, epsilon: Array)
     return jnp.where(jnp.isfinite(y) & (jnp.abs(y) > limit), jnp.sign(y) * limit, y)
 
 
+def _weighted_median(y: Array, weights: Array) -> Array:
+    """The lower one, differentiable in `y`; zero if no row has weight."""
+    order = jnp.argsort(y)
+    totals = jnp.cumsum(weights[order])
+    return jnp.where(totals[-1] > 0, y[order[jnp.argmax(2 * totals >= totals[-1])]], 0)
+
+
 def _solve_with_derivatives(
     model: SVR, points: Points, y: Array, weights: Array, start: Array | None
 ) -> tuple[Array, Array, Info]:
-    """The dual's bias would shift derivatives too, so the values' mean takes its place."""
+    """The dual's bias would shift derivatives too, so the values' median takes its place."""
     level, costs = levels(points.inputs), model.C * weights
-    mean = weighted_mean(y, weights * level)
-    targets = y - mean * level
+    bias = _weighted_median(y, weights * level)
+    targets = y - bias * level
     unit = _centre_and_spread(targets, weights)[1]
     dual = machine.dual_of(model.kernel, points, targets, -costs, costs, unit, model.epsilon)
     w, _, info = model.solver.solve(without_bias(dual), None if start is None else balanced(start))
-    return w[:-2], mean, info
+    return w[:-2], bias, info
 
 
 @jax.jit
