@@ -144,3 +144,8 @@ def test_models_fitted_under_vmap(path):
     warped = lambda rate: kj.KernelExpansion(kj.RBF(0.4).warp(lambda x: rate * x), X, y)
     with pytest.raises(TypeError, match="fitted under vmap"):
         kj.save(path, jax.vmap(warped)(rates))
+
+
+def test_a_network_with_relu_is_pickled():
+    kernel = kj.RBF(0.4).warp(eqx.nn.MLP(2, 2, 2, 1, jax.nn.relu, jnp.tanh, key=jax.random.key(0)))
+    same(pickle.loads(pickle.dumps(kernel)), kernel)

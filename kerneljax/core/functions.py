@@ -9,6 +9,7 @@ by structure, so that an equal program finds the code that is already compiled.
 import inspect
 import math
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
@@ -60,9 +61,26 @@ class Foreign(eqx.Module):
             raise AttributeError(name)
         return getattr(self.unwrap(), name)
 
+    def __reduce__(self) -> Any:
+        # Pickle cannot find JAX's own functions, such as `relu`, under the names that they give.
+        names = tuple(map(_name_in_jax, self.others))
+        others = tuple(None if name else x for name, x in zip(names, self.others, strict=True))
+        return _unpickled, (self.arrays, names, others, self.structure)
+
     def __repr__(self) -> str:
         module = self.unwrap()
         return getattr(module, "__name__", f"{type(module).__name__}(...)")
+
+
+def _unpickled(arrays: PyTree, names: tuple, others: tuple, structure: Any) -> Foreign:
+    pairs = zip(names, others, strict=True)
+    return Foreign(arrays, tuple(attrgetter(n)(jax) if n else x for n, x in pairs), structure)
+
+
+def _name_in_jax(function: Any) -> str | None:
+    name = getattr(function, "__name__", "")
+    homes = (home for home in ("numpy", "nn") if vars(getattr(jax, home)).get(name) is function)
+    return next((f"{home}.{name}" for home in homes), None)
 
 
 def is_library_function(function: Any) -> bool:
@@ -70,8 +88,7 @@ def is_library_function(function: Any) -> bool:
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
     if package == "equinox":
         return inspect.isfunction(function) and function.__closure__ is None
-    name = getattr(function, "__name__", "")
-    return any(getattr(module, name, None) is function for module in (jax.numpy, jax.nn))
+    return _name_in_jax(function) is not None
 
 
 def _is_closure(node: Any) -> bool:
