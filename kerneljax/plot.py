@@ -13,7 +13,6 @@ from kerneljax.core.inputs import as_rows, check_count
 from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.base import Kernel, all_parts
 from kerneljax.models import embedding
-from kerneljax.models.classifier import Classifier
 from kerneljax.models.components.kmeans import Clusters
 from kerneljax.models.components.spectral import SpectralClusters
 from kerneljax.models.expansion import KernelExpansion
@@ -101,18 +100,12 @@ def decision_regions(
     Support vectors are ringed, and a two-class SVM's margins are dashed.
     """
     given, X = X, _columns(X, "X", 2)
-    is_one_class = isinstance(f, Region)
-    if not (hasattr(f, "predict_index") or isinstance(f, Clusters | SpectralClusters | Region)):
+    is_one_class, is_clustering = type(f) is Region, type(f) in (Clusters, SpectralClusters)
+    if not (is_one_class or is_clustering or hasattr(f, "predict_index")):
         raise TypeError(f"A {type(f).__name__} predicts no classes, so it has no regions.")
     f.predict(given)  # The model checks the names of the columns, which the grid lacks.
     across, up, grid = _grid(X, resolution)
-    if hasattr(f, "predict_index"):
-        classes, index = f.classes, np.asarray(f.predict_index(grid))
-    elif is_one_class:
-        classes, index = (-1, 1), np.asarray(f.predict(grid)) > 0
-    else:
-        index = np.asarray(f.predict(grid))
-        classes = tuple(range(max(index.max(), np.max(f.labels), 1) + 1))
+    classes, index = _predicted(f, grid)
     colours, edges, ax = _colours(len(classes)), np.arange(len(classes) + 1) - 0.5, _axes(ax)
     # A mesh, since contours of the index would put a sliver of class 1 between 0 and 2.
     ax.pcolormesh(across, up, index.reshape(across.shape), **_shading(colours, edges))
@@ -125,14 +118,24 @@ def decision_regions(
         ax.legend()
 
     support, has_margins = _support(getattr(f, "function", f))
-    if support is not None and isinstance(f, Classifier | Region):
+    if support is not None and not is_clustering:
         ax.scatter(*support.T, s=50, facecolors="none", edgecolors="k", linewidths=0.6)
-    if len(classes) == 2 and not isinstance(f, Clusters | SpectralClusters):
+    if len(classes) == 2 and not is_clustering:
         levels = [-1, 0, 1] if has_margins and not is_one_class else [0]
         styles = ["--" if level else "-" for level in levels]
         scores = np.asarray(f(grid)).reshape(across.shape)
         ax.contour(across, up, scores, levels, colors="k", linestyles=styles, linewidths=0.8)
     return ax
+
+
+def _predicted(f: Any, grid: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
+    """The classes, and the position among them of each prediction."""
+    if hasattr(f, "predict_index"):
+        return f.classes, np.asarray(f.predict_index(grid))
+    index = np.asarray(f.predict(grid))
+    if isinstance(f, Region):
+        return (-1, 1), index > 0
+    return tuple(range(max(index.max(), np.max(f.labels), 1) + 1)), index
 
 
 def _support(function: Any) -> tuple[np.ndarray | None, bool]:

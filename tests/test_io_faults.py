@@ -149,3 +149,4 @@ def test_models_fitted_under_vmap(path):
 def test_a_network_with_relu_is_pickled():
     kernel = kj.RBF(0.4).warp(eqx.nn.MLP(2, 2, 2, 1, jax.nn.relu, jnp.tanh, key=jax.random.key(0)))
     same(pickle.loads(pickle.dumps(kernel)), kernel)
+    same(copy.deepcopy(kernel), kernel)

@@ -62,19 +62,22 @@ class Foreign(eqx.Module):
         return getattr(self.unwrap(), name)
 
     def __reduce__(self) -> Any:
-        # Pickle cannot find JAX's own functions, such as `relu`, under the names that they give.
-        names = tuple(map(_name_in_jax, self.others))
-        others = tuple(None if name else x for name, x in zip(names, self.others, strict=True))
-        return _unpickled, (self.arrays, names, others, self.structure)
+        # An Equinox module's structure does not survive pickling, though the module does.
+        named = lambda x: _NameInJax(name) if (name := _name_in_jax(x)) else x  # noqa: E731
+        return _unpickled, (jax.tree.map(named, self.whole(), is_leaf=_is_closure),)
 
     def __repr__(self) -> str:
         module = self.unwrap()
         return getattr(module, "__name__", f"{type(module).__name__}(...)")
 
 
-def _unpickled(arrays: PyTree, names: tuple, others: tuple, structure: Any) -> Foreign:
-    pairs = zip(names, others, strict=True)
-    return Foreign(arrays, tuple(attrgetter(n)(jax) if n else x for n, x in pairs), structure)
+class _NameInJax(str):
+    """Stands in for a function such as `relu`, which pickle cannot find by its own name."""
+
+
+def _unpickled(tree: PyTree) -> PyTree:
+    found = lambda x: attrgetter(x)(jax) if isinstance(x, _NameInJax) else x  # noqa: E731
+    return Foreign.wrap(jax.tree.map(found, tree, is_leaf=_is_closure))
 
 
 def _name_in_jax(function: Any) -> str | None:
@@ -132,7 +135,8 @@ class Captured(eqx.Module):
 
     def _retraced(self, args: tuple, kwargs: dict) -> Traced | None:
         """A trace for new shapes with the constants as they were fitted, if those still apply."""
-        (arrays, (structure, kinds)), fitted = _split_call(args, kwargs), self.traces[0]
+        arrays, (structure, kinds) = _split_call(args, kwargs)
+        fitted = cast(Traced, self.traces[0])
         old_structure, old_kinds = cast(tuple, self.signatures[0])
         if structure != old_structure or len(kinds) != len(arrays) or type(fitted) is not Traced:
             return None
@@ -158,9 +162,9 @@ class Captured(eqx.Module):
 
     def is_batched(self) -> bool:
         """Whether `vmap` has given the arrays that it closed over a new axis."""
-        traces = (f for f in self.traces if isinstance(f, Traced))
+        traces: list[Any] = [f for f in self.traces if isinstance(f, Traced)]
         pairs = (zip(f.constants, f.program.jaxpr.constvars, strict=True) for f in traces)
-        return any(np.shape(x) != slot.aval.shape for own in pairs for x, slot in own)  # pyright: ignore
+        return any(np.shape(x) != slot.aval.shape for own in pairs for x, slot in own)
 
     def __copy__(self) -> "Captured":
         return self
@@ -271,7 +275,7 @@ def _is_jax_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array)
 
 
-def _split_call(args: tuple, kwargs: dict) -> tuple[list[Any], Hashable]:
+def _split_call(args: tuple, kwargs: dict) -> tuple[list[Any], tuple]:
     leaves, structure = jax.tree.flatten((args, kwargs))
     kinds = tuple((x.shape, x.dtype) if _is_jax_array(x) else by_value(x) for x in leaves)
     return [leaf for leaf in leaves if _is_jax_array(leaf)], (structure, kinds)

@@ -194,7 +194,7 @@ def _shared_parts(like: Module) -> Shared:
         value = getattr(like, name)
         if name in _SHARED and value is not None:
             parts[name] = [value]
-        elif name == "model" or isinstance(value, Kernel | FeatureMap):
+        elif isinstance(value, Module if name == "model" else Kernel | FeatureMap):
             for field, own in _shared_parts(value).items():
                 parts.setdefault(field, []).extend(own)
     return parts
