@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import as_columns, inner, n_rows, take
 from kerneljax.linalg import distances, matches
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.tiles import map_blocks, sum_rows
+from kerneljax.linalg.tiles import map_blocks, map_rows, sum_rows
 
 # The most numbers that an intermediate of a user's `pair` should hold, if it is as big as a point.
 _PAIR_BUDGET = 2**21
@@ -187,7 +187,9 @@ class MatchedPairs(Pairs):
         return jnp.sum(u * v, axis=1)
 
     def map(self, function: Callable[[PyTree, PyTree], Array]) -> Array:
-        return jax.vmap(function)(self.a.inputs, self.b.inputs)
+        size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.b.inputs))
+        each, most = jax.vmap(lambda pair: function(*pair)), max(1, _PAIR_BUDGET // size)
+        return map_rows(each, (self.a.inputs, self.b.inputs), most)
 
     def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
         return matches.matched_products(u, v)

@@ -53,5 +53,8 @@ def _expansion(kernel: Kernel, rows: Rows, samples: list[Sample]) -> KernelExpan
 @jax.jit
 def _signed_means(kernel: Kernel, samples: list[Sample]) -> tuple[KernelExpansion, Info]:
     weights = jnp.concatenate([(-1) ** i * sample.shares() for i, sample in enumerate(samples)])
+    X = pooled(samples).values
     info = Info.of().require(jnp.isfinite(weights).all(), Status.TOO_FEW_ROWS)
-    return KernelExpansion(kernel, pooled(samples).values, weights, info=info), info
+    # Nothing else would evaluate the kernel, and so find that it does not suit the rows.
+    jax.eval_shape(kernel.variances, X)
+    return KernelExpansion(kernel, X, weights, info=info), info
