@@ -93,3 +93,12 @@ def test_an_accelerators_two_sweeps_give_the_same_fit():
     expected = fit()
     with platform.tuned(dataclasses.replace(platform.tuning("gpu"), tile=12)):
         close(fit(), expected, 1e-8)
+
+
+@pytest.mark.float32
+def test_the_intercept_does_not_end_the_solve_early():
+    # Centres far apart, and hardly any penalty.
+    model = lambda: kj.KernelRidge(kj.RBF(0.3), 1e-5, solver=kj.Falkon(12))
+    single = np.asarray(model().fit(X, y)(X))
+    with jax.enable_x64(True):
+        close(single - 2, model().fit(X, y)(X) - 2, 1e-2)

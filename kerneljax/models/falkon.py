@@ -142,15 +142,15 @@ class _Preconditioner(NamedTuple):
     info: Info
 
     @staticmethod
-    @jax.jit(static_argnums=6)
+    @jax.jit
     def of(
         kernel: Kernel,
         Z: PyTree,
         kept: Array,
         total: Array,
         penalty: Array,
+        mean: Array,
         noise: Array,
-        intercept: bool,
     ) -> "_Preconditioner":
         # Rounding in `K a` would pass for curvature where `H` is below about this.
         shares = safe_divide(kept, kept.sum())
@@ -162,7 +162,9 @@ class _Preconditioner(NamedTuple):
         root = landmark_root(kernel, kernel.points(Z), kept, shift)
         floor, shift = penalty * shift, shift + root.shift
         features = root.factor - shift * root.inverse.T  # K_zz W^T
-        features -= dot(shares, features) * intercept
+        # The centres' own mean would take a direction from them that the rows do have, and the
+        # residual along it would then hide all the rest.
+        features -= dot(root.inverse, mean)
         second = singular_root(outer(features.T, total * shares) + penalty * jnp.eye(len(kept)))
         info = root.info.require(second.info.ok, second.info.code)
         info = info.replace(jitter=safe_divide(shift, scale))
@@ -211,10 +213,10 @@ def solve(
     design, rhs = _centred(model, design, design.sums(X, weights, _targets(Y, level), None), total)
     rows, constant = (X, weights, Y - level), jax.lax.stop_gradient
     sums = functools.partial(constant(design).sums, *constant(rows))
-    problem = constant((kernel, Z, kept, total, model.penalty))
+    problem = constant((kernel, Z, kept, total, model.penalty, design.mean))
 
     def attempt(noise: Array) -> tuple[tuple[_Preconditioner, Array, Info], Array]:
-        B = _Preconditioner.of(*problem, noise, model.fit_intercept)
+        B = _Preconditioner.of(*problem, noise)
         state = solver.iteration().run(functools.partial(B.product, sums), B.reduce(constant(rhs)))
         return (B, B.weights(state.solution), B.report(state, problem[3])), _is_final(state)
 
@@ -297,8 +299,8 @@ def fit_from_host(
         return over_chunks(lambda X, weights, Y: design.sums(X, weights, Y - level, a, share))
 
     def attempt(noise: float) -> tuple[_Preconditioner, cg.State]:
-        problem = design.kernel, Z.values, kept, total, model.penalty
-        B = _Preconditioner.of(*problem, jnp.asarray(noise), model.fit_intercept)
+        problem = design.kernel, Z.values, kept, total, model.penalty, design.mean
+        B = _Preconditioner.of(*problem, jnp.asarray(noise))
         state = _begin(solver, B.reduce(rhs))
         with progress.bar(unit="step") as bar:
             while state.is_running:
