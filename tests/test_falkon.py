@@ -102,3 +102,14 @@ def test_the_intercept_does_not_end_the_solve_early():
     single = np.asarray(model().fit(X, y)(X))
     with jax.enable_x64(True):
         close(single - 2, model().fit(X, y)(X) - 2, 1e-2)
+
+
+@pytest.mark.float32
+def test_float32_refuses_a_smooth_kernel_only_if_the_penalty_is_tiny():
+    X, y = regression(5000)
+    fit = lambda penalty: kj.KernelRidge(kj.RBF(5.0), penalty, solver=kj.Falkon(100)).fit(X, y)
+    single = np.asarray(fit(0.2)(X))
+    with pytest.raises(kj.NumericalError, match="jax_enable_x64"):
+        fit(2e-5)
+    with jax.enable_x64(True):
+        close(single - 2, fit(0.2)(X) - 2, 1e-2)

@@ -79,6 +79,7 @@ class Iteration(NamedTuple):
     max_steps: int
     precondition: Operator = jnp.asarray
     measure: Measure = relative_residual
+    enough: float = 0.0  # the error that still counts as success, if rounding bars the way to `tol`
 
     def solve(self, multiply: Operator, B: Array) -> State:
         """Iterate on `A X = B`, for `B` of shape `(n, t)`."""
@@ -123,17 +124,16 @@ class Iteration(NamedTuple):
         active = jnp.where(checking, errors > self.tol, moves & (errors > goal))
         steps = state.steps + ~checking
         is_spent, worst = steps >= self.max_steps, errors.max()
+        # A restart that gained little has met the floor that rounding sets.
+        is_stuck = checking & ~(worst < 0.8 * state.error)
         endings = {
             Status.NOT_FINITE: ~jnp.isfinite(rz).all(),
             Status.ILL_CONDITIONED: jnp.any(moves & (state.rz <= 0)),
             Status.NOT_POSITIVE_DEFINITE: jnp.any(moves & (curvature <= 0)),
-            Status.OK: checking & (worst <= self.tol),
+            Status.OK: (checking & (worst <= self.tol)) | (is_stuck & (worst <= self.enough)),
             Status.OUT_OF_STEPS: checking & is_spent,
         }
-        # A restart that gained little has met the floor that rounding sets.
-        status = jnp.where(
-            checking & ~(worst < 0.8 * state.error), Status.ILL_CONDITIONED.value, _RUNNING
-        )
+        status = jnp.where(is_stuck, Status.ILL_CONDITIONED.value, _RUNNING)
         for code, has_happened in reversed(endings.items()):
             status = jnp.where(has_happened, code.value, status)
         recorded = jnp.stack([alpha, beta]) * is_first_run

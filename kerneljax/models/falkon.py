@@ -45,6 +45,8 @@ from kerneljax.models.expansion import KernelExpansion
 # Guesses at the rounding error of an entry of `K a`, in units of `eps k(x, x) |a|`. If float32
 # fails with the first it tries the second, which regularises more.
 _NOISES = (10.0, 100.0)
+# The relative change in the fitted values that rounding may cause.
+_LARGEST_ERROR = 1.2e-2
 # The rows that an accelerator sweeps at a time, in tiles.
 _TILES = 32
 
@@ -59,7 +61,8 @@ class Falkon(Solver):
     Attributes:
         n_centers: m, or the number of rows if that is less.
         tol: the bound on the relative residual of the preconditioned system, which is about the
-            relative error of the fitted values. By default 3e-3 in float32 and 1e-6 in float64.
+            relative error of the fitted values. By default 1e-6 in float64, and in float32
+            3e-3, or about 1e-2 if rounding allows no better.
         max_steps: a solve that needs more has failed.
         chunk_bytes: how much of a memory-mapped `X` is read at a time.
 
@@ -93,7 +96,21 @@ class Falkon(Solver):
         return take(X, rows), is_real.astype(weights.dtype)
 
     def iteration(self) -> cg.Iteration:
-        return cg.Iteration(self.tol or (TRUSTED_ERROR if is_single() else 1e-6), self.max_steps)
+        tol = self.tol or (TRUSTED_ERROR if is_single() else 1e-6)
+        enough = _LARGEST_ERROR * (self.tol is None and is_single())
+        return cg.Iteration(tol, self.max_steps, jnp.asarray, _measure, enough)
+
+
+def _measure(b: Array, x: Array, r: Array, _: Array) -> Array:
+    return _relative(r, b, x)
+
+
+def _relative(r: Array, b: Array, x: Array) -> Array:
+    """The length of `r` over that of the fitted values, which is the root of `b.x`.
+
+    The length of `b`, which is 1, is far larger where the centres underrate some direction.
+    """
+    return cg.lengths(r) * jax.lax.rsqrt(jnp.clip(jnp.sum(b * x, axis=0), 1e-30, 1))
 
 
 class _Design(NamedTuple):
@@ -197,7 +214,10 @@ class _Preconditioner(NamedTuple):
         info = info.require(total != 0, Status.TOO_FEW_ROWS).require(self.info.ok, self.info.code)
         # About how far the floor on `H` has moved the fitted values.
         pull = self.reduce(self.floor * self.weights(state.x))
-        is_faithful = jnp.all(cg.lengths(pull) <= 3 * TRUSTED_ERROR)
+        # Where the floor dwarfs the penalty, most of what it suppresses does not show in that.
+        dwarfs = total * self.floor > 1e4 * self.penalty**2
+        limit = jnp.where(dwarfs, _LARGEST_ERROR / 25, _LARGEST_ERROR)
+        is_faithful = jnp.all(_relative(pull, state.b, state.x) <= limit)
         info = info.require(state.info.ok, state.info.code)
         return info.require(is_faithful, Status.ILL_CONDITIONED)
 
