@@ -64,23 +64,27 @@ class Descent:
         size = max(1024, 1 << self.max_steps.bit_length())
         return self._advance(_begin(self.stepper, _constant(theta), size), 1)
 
-    def finish(self, run: Run) -> Run:
-        """Run to the end. An eager run goes in short bursts, to show progress and heed Ctrl-C."""
-        if is_traced(run):
-            return self._advance(run, np.iinfo(np.int32).max)
+    def finish(self, run: Run, rival: Run | None = None) -> Run:
+        """Run to the end, or until it can only repeat the minimum of a finished `rival`.
+
+        An eager run goes in short bursts, to show progress and heed Ctrl-C.
+        """
+        if is_traced((run, rival)):
+            return self._advance(run, np.iinfo(np.int32).max, rival)
         burst = 4
         with progress.bar(total=self.max_steps, unit="step") as bar:
             while int(run.status) == RUNNING:
                 started = time.perf_counter()
-                run = jax.block_until_ready(self._advance(run, burst))
+                run = jax.block_until_ready(self._advance(run, burst, rival))
                 burst = int(np.clip(burst * 0.25 / (time.perf_counter() - started), 1, 1e4))
                 bar.set_postfix(loss=f"{float(run.loss):.6g}", refresh=False)
                 bar.update(max(int(run.steps), 0) - bar.n)
         return run
 
-    def _advance(self, run: Run, evaluations: int) -> Run:
+    def _advance(self, run: Run, evaluations: int, rival: Run | None = None) -> Run:
         limits = np.int32(evaluations), np.int32(self.max_steps), self.tolerance
-        return _advance(self._constant, self.stepper, run, self.key, *limits)
+        rival = run if rival is None else rival  # one that has not converged stops nothing
+        return _advance(self._constant, self.stepper, run, rival, self.key, *limits)
 
     def minimum(self, run: Run) -> tuple[Theta, Array]:
         """The best point and its loss, differentiable in whatever the objective closed over."""
@@ -107,6 +111,7 @@ def _advance(
     objective: Traced,
     stepper: Stepper,
     run: Run,
+    rival: Run,
     key: Array | None,
     evaluations: Array,
     max_steps: Array,
@@ -134,6 +139,10 @@ def _advance(
         history = run.history.at[steps].set(jnp.where(step.accepted, shown, run.history[steps]))
         is_spent = (step.status == RUNNING) & (steps >= max_steps)
         status = jnp.where(is_spent, Status.OUT_OF_STEPS.value, step.status).astype(int)
+        apart = jnp.abs(ravel_pytree(best)[0] - ravel_pytree(rival.best)[0]).max(initial=0)
+        is_just_above = (rival.loss <= least) & (least <= rival.loss + 1e-3 * scale)
+        has_met = (rival.status == Status.OK.value) & is_just_above & (apart < 0.25)
+        status = jnp.where(has_met & (status == RUNNING), Status.STALLED.value, status)
         return Run(step.theta, step.state, best, least, history, steps, status), done + 1
 
     def goes_on(carry: tuple[Run, Array]) -> Array:

@@ -1,5 +1,6 @@
 """Minimising a model's own loss, from starts that suit the data."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -7,11 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from kerneljax.core.arrays import USE_X64, is_single, is_traced, take
+from kerneljax.core.arrays import USE_X64, epsilon, is_single, is_traced, take
 from kerneljax.core.failure import ConvergenceWarning, Status
 from kerneljax.core.inputs import check_count
 from kerneljax.core.mesh import on_any_mesh
@@ -19,6 +19,7 @@ from kerneljax.core.parameters import unconstrain
 from kerneljax.core.programs import Traced, trace
 from kerneljax.optimize.descent import Descent, Run, Theta
 from kerneljax.optimize.minimize import Result, conclude
+from kerneljax.optimize.steppers import choose
 
 # The scaled starts: a lengthscale, as a fraction of the inputs' spread, with a noise that is scaled
 # to the data too or is kept as given.
@@ -145,11 +146,13 @@ def tune(
     starts = [descent.begin(given)]
     if scaled:
         space.check(model_at(scaled[0]))
-        starts.append(_lowest([descent.begin(start) for start in scaled]))
+        starts.append(functools.reduce(_lowest, map(descent.begin, scaled)))
     for i in range(restarts):
         centre = starts[i % 2 if scaled else 0].best
         starts.append(descent.begin(_perturbed(centre, jax.random.fold_in(key, i))))  # pyright: ignore
-    run = _lowest([descent.finish(start) for start in starts])
+    run = descent.finish(starts[0])
+    for start in starts[1:]:
+        run = _lowest(run, descent.finish(start, run))
     expected = [Status.OUT_OF_STEPS] * budgeted + [Status.STALLED] * (not space.is_smooth)
     for status in expected:
         run = run._replace(status=run.status * (run.status != status.value))
@@ -179,11 +182,14 @@ def _call(function: Traced, *args: Any) -> Any:
 
 
 @jax.jit
-def _lowest(runs: list[Run]) -> Run:
-    """The run of least loss. Of runs that tie to rounding, one that converged."""
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs)
-    handicap = 100 * np.finfo(stacked.loss.dtype).eps * jnp.abs(stacked.loss) * (stacked.status > 0)
-    return take(stacked, jnp.argmin(jnp.nan_to_num(stacked.loss + handicap, nan=jnp.inf)))
+def _lowest(first: Run, second: Run) -> Run:
+    """The run of less loss. If they tie to rounding, one that converged."""
+
+    def score(run: Run) -> Array:
+        handicap = 100 * epsilon() * jnp.abs(run.loss) * (run.status > 0)
+        return jnp.nan_to_num(run.loss + handicap, nan=jnp.inf)
+
+    return choose(score(second) < score(first), second, first)
 
 
 @jax.jit
