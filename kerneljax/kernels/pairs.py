@@ -18,8 +18,13 @@ from kerneljax.linalg import distances, matches
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.tiles import map_blocks, map_rows, sum_rows
 
-# The most numbers that an intermediate of a user's `pair` should hold, if it is as big as a point.
+# The most numbers that an intermediate of a block of pairs should hold.
 _PAIR_BUDGET = 2**21
+
+
+def _map_budget() -> int:
+    """The same for a user's `pair`, whose gradient may keep dozens of such arrays."""
+    return tuning().tile ** 2 // 4
 
 
 class Points(NamedTuple):
@@ -151,7 +156,7 @@ class AllPairs(Pairs):
             return jax.vmap(lambda y: function(x, y))(self.b.inputs)
 
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.b.inputs))
-        return map_blocks(jax.vmap(against_all), self.a.inputs, max(1, _PAIR_BUDGET // size))
+        return map_blocks(jax.vmap(against_all), self.a.inputs, max(1, _map_budget() // size))
 
     def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
         return matches.all_products(u, v)
@@ -187,9 +192,10 @@ class MatchedPairs(Pairs):
         return jnp.sum(u * v, axis=1)
 
     def map(self, function: Callable[[PyTree, PyTree], Array]) -> Array:
-        size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.b.inputs))
-        each, most = jax.vmap(lambda pair: function(*pair)), max(1, _PAIR_BUDGET // size)
-        return map_rows(each, (self.a.inputs, self.b.inputs), most)
+        a, b = self.a.inputs, self.b.inputs
+        size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(b))
+        each = jax.vmap(lambda pair: function(pair[0], pair[-1]))
+        return map_rows(each, (a,) if a is b else (a, b), max(1, _map_budget() // size))
 
     def sparse_inner(self, u: matches.Counts, v: matches.Counts) -> Array:
         return matches.matched_products(u, v)
