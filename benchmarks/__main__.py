@@ -28,6 +28,8 @@ BENCHMARKS = (
     "embeddings",
     "estimators",
     "devices",
+    "eager",
+    "precision",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")
 
