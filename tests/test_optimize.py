@@ -181,6 +181,9 @@ class TestTune:
         gp, y = kj.GP(1e4 * kj.RBF(0.1), 100.0), 100 * (self.noisy + 5)
         best = kj.tune(gp, self.x, y)
         close(kj.minimize(kj.GP.loss, gp, self.x, y).loss, best.loss, 1e-4)
+        for seed in range(1, 40):
+            other = 100 * (self.wave + 0.1 * normal(60, seed=seed) + 5)
+            assert kj.minimize(kj.GP.loss, gp, self.x, other).params.mean > 300
         mean = lambda c: kj.minimize(kj.GP.loss, best.params, self.x, y + c).params.mean
         close(jax.grad(mean)(0.0), 1.0, 1e-3)
 

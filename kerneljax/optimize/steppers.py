@@ -115,7 +115,7 @@ class LBFGS(Stepper):
     """optax's L-BFGS directions, with a bracketing search for the weak Wolfe conditions.
 
     A parameter in large units, such as a mean of 500 beside logarithms, is so weakly curved that
-    the loss looks flat. So before stopping, it probes along the slopes that have not changed.
+    the loss looks flat. So before stopping, it probes along the slope that has changed least.
     """
 
     def _directions(self, x: Array) -> optax.GradientTransformation:
@@ -159,7 +159,11 @@ class LBFGS(Stepper):
             gradient, choose(is_fresh, directions.init(x), state.memory), x
         )
         earlier = jnp.where(progressed, line.gradient, state.earlier_gradient)
-        unchanged = gradient * (jnp.abs(gradient - earlier) < jnp.abs(gradient) / 2)
+        # The less a slope has changed, the weaker its curvature, and the further there is to go.
+        change = safe_divide(jnp.abs(gradient - earlier), jnp.abs(gradient))
+        promise = jnp.abs(gradient) * (change < 0.5) / (change + 1e-3) ** 2
+        # Even a little of a stiff parameter in the probe would cut it short.
+        unchanged = gradient * (promise > 0) * (promise >= jnp.max(promise, initial=0))
         # Without curvature to go by, a step of length one suits log-parameters at any loss scale.
         ascent = jnp.select(
             [is_settled, is_fresh], [_unit(unchanged), _unit(gradient)], jnp.asarray(ascent)
