@@ -16,6 +16,16 @@ def conditioning(make):
     return lambda k, X, y, **options: make(k).condition(X, y, **options)
 
 
+def on_inducing(make):
+    """Uniform points are the same in both dtypes, where pivots need not be."""
+
+    def fit(k, X, y, **options):
+        Z = kj.inducing_points(k, X, 12, method="uniform", **options)
+        return make(k, Z).condition(X, y, **options)
+
+    return fit
+
+
 def unsupervised(make, **fixed):
     return lambda k, X, y, **options: make(k).fit(X, **fixed, **options)
 
@@ -27,8 +37,8 @@ def tight():
 REGRESSORS = {
     "gp": conditioning(lambda k: kj.GP(k, 0.2)),
     "gp_by_cg": conditioning(lambda k: kj.GP(k, 0.2, solver=kj.CG())),
-    "sparse": conditioning(lambda k: kj.SparseGP(k, 12, 0.2)),
-    "variational": conditioning(lambda k: kj.VariationalGP(k, 12, kj.Gaussian(0.2))),
+    "sparse": on_inducing(lambda k, Z: kj.SparseGP(k, Z, 0.2)),
+    "variational": on_inducing(lambda k, Z: kj.VariationalGP(k, Z, kj.Gaussian(0.2))),
     "ridge": fitting(lambda k: kj.KernelRidge(k, 0.2)),
     "falkon": fitting(lambda k: kj.KernelRidge(k, 0.2, solver=kj.Falkon(12))),
     "svr": fitting(lambda k: kj.SVR(k, 3.0, solver=tight())),
