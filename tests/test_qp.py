@@ -69,3 +69,25 @@ def test_a_cache_too_small_for_all_rows_changes_nothing():
         peer = svm.SVR(C=C, epsilon=0.02, gamma=0.5, tol=1e-9).fit(wide, TARGETS)
         close(w[peer.support_], peer.dual_coef_[0], 1e-5)
         close(bias, peer.intercept_[0], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("constant", [0.7, 9.0])
+def test_a_constant_less_in_the_matrix_changes_nothing(constant):
+    K, rows = X @ X.T, np.arange(150)
+    solver = kj.ProjectedGradient(1e-7, max_steps=150, working_set=24)
+    for model, y in ((kj.SVR, TARGETS), (kj.SVC, TARGETS > 0)):
+        plain, shifted = (
+            model(kj.Precomputed(matrix), solver=solver).fit(rows, y)
+            for matrix in (K, K - constant)
+        )
+        close(shifted(rows), plain(rows), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1e307, 4e307])
+def test_an_overflow_ends_the_solve_at_once(size):
+    solver = kj.ProjectedGradient(max_steps=20, on_failure="keep")
+    info = kj.SVR(kj.RBF(), 1e300, solver=solver).fit(X, size * TARGETS).info
+    assert "NaN or infinity" in info.message
+    assert info.count <= 1

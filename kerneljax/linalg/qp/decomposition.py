@@ -92,8 +92,8 @@ def _judge(dual: Dual, plan: Plan, state: _State, active: Array | None = None) -
     runs_away = dual.is_unbounded & (largest > _RUNAWAY)
     patience = jnp.where(runs_away, plan.max_steps // 25, plan.max_steps)
     is_hopeless = epsilon() * largest > 4 * _TRUSTED_ERROR
-    may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience)
     gap = jnp.max(top + bottom)
+    may_go_on = state.is_convex & ~is_hopeless & (state.steps < patience) & (gap < jnp.inf)
     if plan.most_free is not None:  # near the end, filling a cache would cost more than it saves
         may_go_on &= (is_free(dual, state.w).sum() <= plan.most_free) | (gap < 30 * aim)
     return _Verdict(up - middle, middle - down, middle, gap, tol, aim, runs_away, may_go_on)
@@ -119,6 +119,19 @@ def _working_set(dual: Dual, w: Array, verdict: _Verdict, previous: Array) -> Ar
     return chosen
 
 
+def _anchored(K: Array, sizes: Array) -> tuple[Array, Array]:
+    """`K` and its diagonal; about its first point if some rows show that it is no Gram matrix.
+
+    Weights that sum to zero cannot tell the two apart. But the diagonal of a Gram matrix less a
+    constant, say, is no guide to the curvature, and steps that are scaled by it crawl.
+    """
+    some, roots = slice(None, None, 1 + len(K) // 16), jnp.sqrt(sizes)
+    squares = jnp.abs(jnp.diagonal(K) + K[0, 0] - 2 * K[0])
+    is_shifted = jnp.any(jnp.abs(K[some]) > 1.1 * roots[some, None] * roots) & squares.any()
+    offsets = jnp.where(is_shifted, K[0] - (K[0, 0] + squares.mean()) / 2, 0)
+    return K - offsets - offsets[:, None], jnp.where(is_shifted, squares + squares.mean(), sizes)
+
+
 def _improve(
     dual: Dual, plan: Plan, state: _State, verdict: _Verdict, K: Array, chosen: Any, moves: Any
 ) -> tuple[Array, Array]:
@@ -135,6 +148,8 @@ def _improve(
         lower, upper = (jnp.where(by_row(moves, w), end, w) for end in (lower, upper))
     largest = jnp.abs(diagonal).max()
     sizes = jnp.where(largest > 0, jnp.maximum(diagonal, 1e-6 * largest), 1)
+    if w.ndim == 1:
+        K, sizes = _anchored(K, sizes)
     block = Block(K, sizes, residual, lower - w, upper - w)
     # Early sets are not worth solving well. Many rounds mean that long runs of momentum are needed.
     tol = jnp.maximum(0.06 * verdict.gap, verdict.aim / 2)
@@ -255,6 +270,7 @@ def decompose(
     error = epsilon() * jnp.linalg.norm(_effects(dual, state.w) / dual.unit)
     is_trusted = error <= jnp.where(is_differentiated, _TRUSTED_FOR_DERIVATIVES, _TRUSTED_ERROR)
     is_finite = jnp.isfinite(state.residual + by_row(dual.diagonal, w) + state.w)
+    is_finite &= verdict.gap < jnp.inf
     info = (
         Info.of(steps=state.steps, residual=jnp.maximum(verdict.gap, 0))
         .require(jnp.all(is_finite & (dual.lower <= dual.upper)), Status.NOT_FINITE)

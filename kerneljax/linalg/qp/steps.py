@@ -65,7 +65,10 @@ def project(
 
 
 def accelerated_gradient(block: Block, tol: Array, max_steps: Array) -> Array:
-    """FISTA in the metric of the diagonal, with restarts, and a step that follows the curvature."""
+    """FISTA in the metric of the diagonal, with restarts, and a step that follows the curvature.
+
+    NaN if the objective overflows, since no further round would get anywhere.
+    """
     sizes = by_row(block.sizes, block.residual)
 
     def step(state: tuple) -> tuple:
@@ -97,12 +100,16 @@ def accelerated_gradient(block: Block, tol: Array, max_steps: Array) -> Array:
         curvature = jnp.where(accepted, 0.9 * curvature, 1.5 * bend / length)
         curvature = jnp.maximum(curvature, epsilon())
         gap = jnp.where(accepted, block.gap(new, new_residual), jnp.inf)
+        gap = jnp.where(jnp.isfinite(bend + length), gap, jnp.nan)
         return vectors, shift, curvature, age, gap, count + 1
 
     zero, one = jnp.zeros_like(block.residual), jnp.ones_like(tol)
     vectors = jnp.stack([zero, block.residual, zero, block.residual])
     state = vectors, zero[..., :1], one, 0 * one, jnp.inf * one, 0
-    return lax.while_loop(lambda s: (s[4] > tol) & (s[5] < max_steps), step, state)[0][0]
+    vectors, *_, gap, _ = lax.while_loop(
+        lambda s: (s[4] > tol) & (s[5] < max_steps) & (s[2] < jnp.inf), step, state
+    )
+    return jnp.where(jnp.isnan(gap), jnp.nan, vectors[0])
 
 
 def pair_updates(block: Block, tol: Array, max_steps: Array) -> Array:
