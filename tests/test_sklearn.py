@@ -43,7 +43,12 @@ SEARCHES = [
     (ks.RBFSampler(n_components=45), {"n_components": [40, 60], "gamma": [0.1, 2]}),
 ]
 MODELS = [model for model, _ in SEARCHES]
+QUICK = ks.SVC | ks.KernelRidge | ks.Nystroem | ks.RBFSampler
 name = lambda model: type(model).__name__ if hasattr(model, "fit") else ""
+
+
+def case(model, *rest):
+    return pytest.param(model, *rest, marks=() if isinstance(model, QUICK) else pytest.mark.slow)
 
 
 def targets(model):
@@ -69,7 +74,7 @@ def test_scikit_learns_checks(model):
     check_estimator(model, expected_failed_checks=dict.fromkeys(checks if is_svm else (), "tol"))
 
 
-@pytest.mark.parametrize(("model", "grid"), SEARCHES, ids=name)
+@pytest.mark.parametrize(("model", "grid"), [case(*search) for search in SEARCHES], ids=name)
 def test_a_search_compiles_nothing_after_its_first_fit(model, grid, compiles):
     steps = [StandardScaler(), clone(model), *[Ridge()] * hasattr(model, "transform")]
     pipeline, prefix = make_pipeline(*steps), name(model).lower()
@@ -84,7 +89,7 @@ def test_a_search_compiles_nothing_after_its_first_fit(model, grid, compiles):
     assert np.ptp(search.cv_results_["mean_test_score"]) > 0
 
 
-@pytest.mark.parametrize("model", MODELS, ids=name)
+@pytest.mark.parametrize("model", [case(model) for model in MODELS], ids=name)
 def test_a_pickle_keeps_float64_without_the_flag(model):
     offset = 0 if isinstance(model, ks.Nystroem) else 1.7e9  # at which float32 has one row only
     model, new = clone(model).fit(X + offset, targets(model)), NEW + offset
@@ -111,6 +116,7 @@ assert float(model.kernel_.scale) == scale and not jax.config.jax_enable_x64
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_search_reaches_the_parameters_of_our_kernels():
     model = ks.KernelRidge(kernel=kj.RBF())
     ours = GridSearchCV(model, {"kernel__lengthscale": [0.3, 1.7]}, cv=2).fit(X, y)
@@ -123,7 +129,7 @@ def test_a_search_reaches_the_parameters_of_our_kernels():
 
 def test_data_frames():
     frame = pd.DataFrame(X, columns=list("abc"))
-    model = ks.KernelPCA(2, kernel="rbf").set_output(transform="pandas").fit(frame)
+    model = ks.KernelPCA(2).set_output(transform="pandas").fit(frame)
     assert list(model.transform(frame).columns) == ["kernelpca0", "kernelpca1"]
     with pytest.raises(ValueError, match="feature names"):
         model.transform(frame[list("bac")])

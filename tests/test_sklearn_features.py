@@ -8,6 +8,8 @@ from numpy.testing import assert_array_equal
 from sklearn import decomposition, kernel_approximation, kernel_ridge
 from sklearn.gaussian_process.kernels import Matern, PairwiseKernel, WhiteKernel
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
 
 import kerneljax as kj
 import kerneljax.sklearn as ks
@@ -65,6 +67,9 @@ def test_nystroem_on_repeated_rows_and_on_a_matrix():
     named = ks.Nystroem(gamma=0.4, n_components=6, random_state=0).fit(X)
     given = ks.Nystroem("precomputed", n_components=6, random_state=0).fit(rbf_kernel(X, gamma=0.4))
     close(given.transform(rbf_kernel(NEW, X, gamma=0.4)), named.transform(NEW))
+    by_name, by_matrix = (make_pipeline(step, ks.KernelRidge()) for step in (named, given))
+    expected = cross_val_predict(by_name, X, y)
+    close(cross_val_predict(by_matrix, rbf_kernel(X, gamma=0.4), y), expected)
 
 
 @pytest.mark.slow

@@ -61,9 +61,10 @@ def test_every_kind_of_kernel_in_the_order_of_theta(columns):
 @pytest.mark.parametrize(
     ("targets", "parameters"),
     [
-        (y, {}),
-        (y[:, None], {"alpha": np.linspace(0.001, 0.02, 50), "normalize_y": True}),
-        (y, {"n_restarts_optimizer": 2, "random_state": 1}),
+        (y, {"optimizer": None, "normalize_y": True}),
+        slow(y, {}),
+        slow(y[:, None], {"alpha": np.linspace(0.001, 0.02, 50), "normalize_y": True}),
+        slow(y, {"n_restarts_optimizer": 2, "random_state": 1}),
         slow(np.c_[y, 5 - 3 * y**2], {"normalize_y": True, "n_targets": 2}),
     ],
 )
@@ -78,6 +79,7 @@ def test_regression(targets, parameters):
     close(ours.sample_y(NEW[:3], 2), theirs.sample_y(NEW[:3], 2), 1e-4)
 
 
+@pytest.mark.slow
 def test_bounds_and_a_users_optimiser():
     bounded = 2.0 * RBF(0.2, (0.1, 0.3)) + WhiteKernel(0.3)
     with pytest.warns(ConvergenceWarning, match="k1__k2__length_scale ended at its upper bound"):
@@ -126,6 +128,7 @@ def test_the_prior_before_a_fit():
     same_predictions(ours, theirs, NEW, 1e-12)
 
 
+@pytest.mark.slow
 def test_other_kernels_are_left_to_scikit_learn():
     model = ks.GaussianProcessRegressor(NOISY).fit(X, y)
     assert model.L_.shape == (50, 50)
@@ -136,6 +139,7 @@ def test_other_kernels_are_left_to_scikit_learn():
     close(model.set_params(kernel=NOISY).fit(X, y).L_, np.linalg.cholesky(NOISY(X)), 1e-8)
 
 
+@pytest.mark.slow
 def test_bad_regressions_are_named():
     with pytest.raises(ValueError, match=r"alpha has shape \(3,\)"):
         ks.GaussianProcessRegressor(alpha=np.ones(3)).fit(X, y)
@@ -195,3 +199,17 @@ def test_our_kernels_classify_at_any_scale():
     low = gaussian_process.GaussianProcessClassifier(1.0 * RBF()).fit(X, THREE == "low").kernel_
     assert len(model.kernel_) == 3
     close(model.kernel_[0].kernel.lengthscale / 1e4, low.k2.length_scale, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spacing", [1e-4, 60.0, 86400.0])
+def test_the_default_classifier_suits_timestamps(spacing):
+    steps = np.arange(60.0)[:, None]
+    labels = (steps[:, 0] // 10 % 3).astype(int)
+    inner = np.arange(4, 60, 10)
+    new = 1.7e9 + spacing * (steps[inner] + 0.5)
+    for classes in (labels, np.minimum(labels, 1)):
+        model = ks.GaussianProcessClassifier().fit(1.7e9 + spacing * steps, classes)
+        assert np.array_equal(model.predict(new), classes[inner])
+        peer = gaussian_process.GaussianProcessClassifier(4.0 * RBF(4.0)).fit(steps, classes)
+        close(model.predict_proba(new), peer.predict_proba(steps[inner] + 0.5), 5e-3)

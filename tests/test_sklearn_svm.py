@@ -82,6 +82,7 @@ def test_svr():
     close(ours.predict(NEW), theirs.predict(NEW), 1e-5)
 
 
+@pytest.mark.slow
 def test_one_class():
     ours, theirs = both("OneClassSVM", X, fit={"sample_weight": WEIGHTS}, nu=0.3)
     same_machines(ours, theirs)
@@ -91,6 +92,7 @@ def test_one_class():
     assert np.mean(ks.OneClassSVM(nu=0.1, gamma=2.0).fit_predict(X) < 0) <= 0.1
 
 
+@pytest.mark.slow
 def test_matrices_and_functions_of_anything():
     K, cross = rbf_kernel(X, gamma=0.4), rbf_kernel(NEW, X, gamma=0.4)
     ours, theirs = both("SVC", K, TWO, kernel="precomputed")
@@ -156,19 +158,20 @@ def test_max_iter_warns():
 
 @pytest.mark.slow
 @pytest.mark.skipif("probability" not in svm.SVC().get_params(), reason="scikit-learn dropped it")
-def test_probabilities():
+@pytest.mark.parametrize("class_weight", [None, {1: 6.0}])
+def test_probabilities(class_weight):
+    labels = (y > 2).astype(int)
+    options = {"gamma": 0.4, "tol": 1e-8, "class_weight": class_weight}
     assert not hasattr(ks.SVC(), "predict_proba")
-    model = ks.SVC(gamma=0.4, tol=1e-8, probability=True, random_state=0).fit(X, TWO)
+    model = ks.SVC(**options, probability=True, random_state=0).fit(X, labels)
     p = model.predict_proba(NEW)
-    assert_array_equal(model.classes_[p.argmax(axis=1)], model.predict(NEW))
+    assert_array_equal(model.predict(NEW), svm.SVC(**options).fit(X, labels).predict(NEW))
     # On the same folds, Platt's curve is the one that scikit-learn fits.
     key = jax.random.key(np.random.RandomState(0).randint(2**31 - 1))
     with jax.enable_x64(True):
-        held_out = as_folds(5, 60, TWO == "up", None, key).rows
+        held_out = as_folds(5, 60, labels, None, key).rows
     splits = [(np.setdiff1d(np.arange(60), rows), rows) for rows in held_out]
-    peer = CalibratedClassifierCV(svm.SVC(gamma=0.4, tol=1e-8), cv=splits, ensemble=False).fit(
-        X, TWO
-    )
+    peer = CalibratedClassifierCV(svm.SVC(**options), cv=splits, ensemble=False).fit(X, labels)
     close(p, peer.predict_proba(NEW), 1e-4)
 
 

@@ -13,13 +13,14 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 from sklearn.utils import check_random_state
 
 from kerneljax.core.inputs import as_rows
 from kerneljax.core.parameters import Rebuild, unconstrain
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale, Kernel
-from kerneljax.sklearn.base import to_device, to_host
+from kerneljax.sklearn.base import dense, to_device, to_host
 from kerneljax.sklearn.similarity import OnDevice
 from kerneljax.sklearn.translation import ignores_zeros, translated
 
@@ -31,6 +32,20 @@ def with_our_kernels(estimator: Any) -> dict[str, Any]:
     """The constraints on the parameters of one of scikit-learn's GPs, widened."""
     constraints = estimator._parameter_constraints
     return constraints | {"kernel": [*constraints["kernel"], Kernel]}
+
+
+def spread(X: np.ndarray) -> float:
+    """The root mean square distance of the rows from their mean, or 1 if they are all one."""
+    return float(np.sqrt((dense(X) - X[0]).var(axis=0).sum())) or 1.0
+
+
+def default_kernel(X: np.ndarray, variance: float) -> Any:
+    """scikit-learn's, with its bounds moved out as far as the data's scales call for."""
+
+    def bounds(size: float) -> tuple[float, float]:
+        return min(1e-5, 1e-3 * size), max(1e5, 1e3 * size)
+
+    return ConstantKernel(1.0, bounds(variance)) * RBF(1.0, bounds(spread(X)))
 
 
 def on_rows(kernel: Any, X: np.ndarray) -> OnDevice:

@@ -1,5 +1,6 @@
 """The feature maps, which for one `random_state` draw what scikit-learn's draw."""
 
+import functools
 import math
 import warnings
 from typing import Any, Self
@@ -12,6 +13,7 @@ import scipy.sparse
 from jaxtyping import Array
 from sklearn import kernel_approximation
 from sklearn.utils import check_random_state
+from threadpoolctl import ThreadpoolController
 
 from kerneljax.core.arrays import dot
 from kerneljax.sklearn import buckets
@@ -44,15 +46,16 @@ class Nystroem(Wrapper, kernel_approximation.Nystroem):
         is_matrix = isinstance(self.kernel, str) and self.kernel == "precomputed"
         rows, own = (X, index) if is_matrix else (X[index], np.arange(len(index)))
         source = similarity(self.kernel, rows, self._settings(X.shape[1]), self.kernel_params)
-        values, vectors = scipy.linalg.eigh(source.gram(own), driver="evd")
-        # Rounding leaves negative values, whose sign would make the root depend on the last digit.
-        least = max(1e-12, np.finfo(np.float64).eps * np.abs(values).max())
-        signs = np.where(values < -len(index) * least, -1, 1)
-        root = (vectors * signs / np.sqrt(np.maximum(np.abs(values), least))) @ vectors.T
+        root = _inverse_root(source.gram(own))
         self._function = source.expansion(own, root.T)
         self.components_, self.component_indices_ = X[index], index
         self.normalization_, self._n_features_out = like(X, root), len(index)
         return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"  # so that folds cut both axes
+        return tags
 
     def _settings(self, n_features: int) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in ("gamma", "degree", "coef0")}
@@ -72,6 +75,19 @@ class Nystroem(Wrapper, kernel_approximation.Nystroem):
         """The features, `(m, n_components)`."""
         X = self._new_rows(X, dtype=FLOATS)
         return like(X, self._function(X))
+
+
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+def _inverse_root(K: np.ndarray) -> np.ndarray:
+    # On a small matrix, BLAS's threads spend longer waiting for cores than they save.
+    with _thread_pools().limit(limits=1 if len(K) <= 256 else None, user_api="blas"):
+        values, vectors = scipy.linalg.eigh(K, driver="evd")
+        # Rounding leaves negative values, whose sign would make the root depend on the last digit.
+        least = max(1e-12, np.finfo(np.float64).eps * np.abs(values).max())
+        signs = np.where(values < -len(K) * least, -1, 1)
+        return (vectors * signs / np.sqrt(np.maximum(np.abs(values), least))) @ vectors.T
 
 
 class RBFSampler(Wrapper, kernel_approximation.RBFSampler):

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jaxtyping import Array
+from scipy.spatial.distance import cdist
 from scipy.special import log_expit
 from sklearn import gaussian_process
 from sklearn.base import BaseEstimator
@@ -24,13 +25,18 @@ from kerneljax.sklearn.translation import is_translatable
 
 # The variance of the latent function from which a search for one of our kernels also starts.
 _LATENT_VARIANCE = 4.0
+# A lengthscale of 1 correlates rows this far apart by under 4e-6, and this near by over 0.9999.
+_TOO_FAR, _TOO_NEAR = 5.0, 0.01
+# Beside a spread this wide it is a needle, even if the rows come in tight bursts.
+_TOO_WIDE = 100.0
 
 
 class GaussianProcessClassifier(Wrapper, gaussian_process.GaussianProcessClassifier):
     """`sklearn.gaussian_process.GaussianProcessClassifier`, computed by `kj.LaplaceGP`.
 
     `kernel` may also be any of ours, which is tuned from values scaled to the data as well as from
-    those given. With over two classes, `kernel_` is then a tuple.
+    those given. With over two classes, `kernel_` is then a tuple. The default kernel is fixed at
+    unit scale, as there, unless the inputs are far from that scale: then it is tuned likewise.
 
     >>> from kerneljax.sklearn import GaussianProcessClassifier
     >>> gp = GaussianProcessClassifier().fit([[-3], [-2], [2], [3]], ["a", "a", "b", "b"])
@@ -50,8 +56,8 @@ class GaussianProcessClassifier(Wrapper, gaussian_process.GaussianProcessClassif
         check_classification_targets(y)
         if len(classes := np.unique(y)) < 2:
             raise ValueError(f"y has 1 class, {classes[0]}; a classifier needs two.")
-        names = BinaryLaplace._get_param_names()
-        model: Any = BinaryLaplace(**{name: getattr(self, name) for name in names})
+        names = "optimizer", "n_restarts_optimizer", "copy_X_train", "random_state"
+        model: Any = BinaryLaplace(*self._start(X), **{name: getattr(self, name) for name in names})
         if len(classes) > 2:
             is_pairwise = self.multi_class == "one_vs_one"
             scheme = OneVsOneClassifier if is_pairwise else OneVsRestClassifier
@@ -61,6 +67,14 @@ class GaussianProcessClassifier(Wrapper, gaussian_process.GaussianProcessClassif
         values = [part.log_marginal_likelihood_value_ for part in self._parts()]
         self.log_marginal_likelihood_value_ = np.mean(values)
         return self
+
+    def _start(self, X: np.ndarray) -> tuple[Any, bool]:
+        """The kernel, and whether its search also starts from values scaled to the data."""
+        if self.kernel is not None:
+            return self.kernel, isinstance(self.kernel, Kernel)
+        if self.optimizer is None or _suits_unit_scale(X):
+            return ConstantKernel(1.0, "fixed") * RBF(1.0, "fixed"), False
+        return evidence.default_kernel(X, _LATENT_VARIANCE), True
 
     def _is_theirs(self) -> bool:
         return self.kernel is not None and not is_translatable(self.kernel)
@@ -116,12 +130,22 @@ class GaussianProcessClassifier(Wrapper, gaussian_process.GaussianProcessClassif
         )
 
 
+def _suits_unit_scale(X: np.ndarray) -> bool:
+    """Whether a lengthscale of 1 relates a typical row to some other, yet tells the rows apart."""
+    distances = cdist(X[:: 1 + len(X) // 128], X)
+    nearest = np.min(distances, axis=1, where=distances > 0, initial=np.inf)
+    if not distances.any():  # all rows are one, and have no scale
+        return True
+    return bool(np.median(nearest) < _TOO_FAR) and _TOO_NEAR < evidence.spread(X) < _TOO_WIDE
+
+
 class BinaryLaplace(BaseEstimator):
     """One problem of two classes, on checked inputs: what `base_estimator_` is or holds."""
 
     def __init__(
         self,
         kernel: Any,
+        scales_to_data: bool,
         optimizer: Any,
         n_restarts_optimizer: int,
         copy_X_train: bool,
@@ -129,16 +153,15 @@ class BinaryLaplace(BaseEstimator):
     ) -> None:
         self.kernel, self.optimizer = kernel, optimizer
         self.n_restarts_optimizer, self.random_state = n_restarts_optimizer, random_state
-        self.copy_X_train = copy_X_train
+        self.scales_to_data, self.copy_X_train = scales_to_data, copy_X_train
 
     @in_float64
     def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
         vars(self).pop("L_", None)
         self.classes_, self.y_train_ = np.unique(y, return_inverse=True)
         self.X_train_ = X.copy() if self.copy_X_train else X
-        default = ConstantKernel(1.0, "fixed") * RBF(1.0, "fixed")
-        search = self._evidence(default if self.kernel is None else self.kernel)
-        variance = _LATENT_VARIANCE if isinstance(self.kernel, Kernel) else None
+        search = self._evidence(self.kernel)
+        variance = _LATENT_VARIANCE if self.scales_to_data else None
         self.kernel_, self._n_dims = search.maximise(self, variance), len(search.theta)
 
         source, n = evidence.on_rows(self.kernel_, X), len(X)

@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array
 from sklearn import gaussian_process
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 from sklearn.utils.validation import validate_data
 
 from kerneljax.kernels.base import Kernel
@@ -14,7 +13,13 @@ from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.models.gp.exact import GP
 from kerneljax.sklearn import buckets, posterior
 from kerneljax.sklearn.base import Stored, Wrapper, dense, in_float64
-from kerneljax.sklearn.evidence import Evidence, log_marginal_likelihood, on_rows, with_our_kernels
+from kerneljax.sklearn.evidence import (
+    Evidence,
+    default_kernel,
+    log_marginal_likelihood,
+    on_rows,
+    with_our_kernels,
+)
 from kerneljax.sklearn.translation import is_translatable
 
 # Targets this many deviations from zero are an offset, which no stationary prior should explain.
@@ -69,7 +74,7 @@ class GaussianProcessRegressor(Wrapper, gaussian_process.GaussianProcessRegresso
         self.X_train_ = X.copy() if self.copy_X_train else X
         self.y_train_ = Y.reshape(y.shape)
         variance = float(np.mean(Y**2)) or 1.0
-        kernel = self._default_kernel(variance) if self.kernel is None else self.kernel
+        kernel = default_kernel(X, variance) if self.kernel is None else self.kernel
         is_free = self.kernel is None or isinstance(kernel, Kernel)
         self.kernel_ = self._evidence(kernel).maximise(self, variance if is_free else None)
         self._condition()
@@ -84,15 +89,6 @@ class GaussianProcessRegressor(Wrapper, gaussian_process.GaussianProcessRegresso
         is_default = self.kernel is None and self.optimizer is not None
         is_offset = is_default & varies & (np.abs(mean) > _FAR_FROM_ZERO * deviation)
         return np.where(is_offset, mean, 0), np.ones_like(mean)
-
-    def _default_kernel(self, variance: float) -> Any:
-        """scikit-learn's, with its bounds moved out as far as the data's scales call for."""
-
-        def bounds(size: float) -> tuple[float, float]:
-            return min(1e-5, 1e-3 * size), max(1e5, 1e3 * size)
-
-        spread = float(np.sqrt(dense(self.X_train_).var(axis=0).sum())) or 1.0
-        return ConstantKernel(1.0, bounds(variance)) * RBF(1.0, bounds(spread))
 
     def _padded_data(self) -> tuple[np.ndarray, np.ndarray]:
         n = buckets.bucket(len(self.y_train_))

@@ -17,6 +17,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from kerneljax.core.failure import NumericalError, Status
+from kerneljax.core.fields import data
 from kerneljax.kernels.dot_product import Sigmoid
 from kerneljax.kernels.precomputed import Precomputed
 from kerneljax.linalg.qp.solvers import SMO, DualSolver, ProjectedGradient
@@ -50,6 +51,15 @@ class _LocalSMO(SMO):
     """Like LIBSVM, goes on to a stationary point where the kernel is indefinite."""
 
     needs_convexity = False
+
+
+class _ClassWeighted(classification.SVC):
+    """Keeps the classes' factors on `C` out of the sample weights, which a calibration sees."""
+
+    factors: jax.Array = data(None)
+
+    def train(self, rows: Any, labels: Labels, weights: Any, scheme: Scheme, start: Any) -> Any:
+        return super().train(rows, labels, weights * self.factors[labels.index], scheme, start)
 
 
 def _looks_indefinite(problem: Problem) -> bool:
@@ -151,7 +161,7 @@ class SVC(_Machine, svm.SVC):
     """`sklearn.svm.SVC`, fitted by `kj.SVC`. `kernel` may also be any of ours.
 
     `max_iter` and `n_iter_` count working sets. With `probability=True` the probabilities are
-    those of `kj.Calibrated`, and `predict` gives the most probable class.
+    those of `kj.Calibrated`, and `predict` still counts votes.
 
     >>> from kerneljax.sklearn import SVC
     >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
@@ -170,22 +180,22 @@ class SVC(_Machine, svm.SVC):
         check_classification_targets(y)
         classes, index = np.unique(y, return_inverse=True)
         class_weight = compute_class_weight(self.class_weight, classes=classes, y=y)
-        weights = checked_weights(sample_weight, y) * class_weight[index]
+        own = checked_weights(sample_weight, y)
+        weights = own * class_weight[index]
         if (present := len(np.unique(index[weights > 0]))) < 2:
             raise ValueError(f"The rows that have weight hold {present} class; SVC needs two.")
         source = self._similarity(X)
         problem = source.problem()
-        given = {"sample_weight": problem.padded(weights), "mask": problem.mask}
+        kernel, rows, mask = problem
+        labels = _labels(index, problem)
 
         def fit(solver: DualSolver) -> Any:
-            model, labels = (
-                classification.SVC(problem.kernel, self.C, solver),
-                _labels(index, problem),
-            )
             if not self._has_probabilities():
-                return model.fit(problem.X, labels, **given)
+                model = classification.SVC(kernel, self.C, solver)
+                return model.fit(rows, labels, sample_weight=problem.padded(weights), mask=mask)
             key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-            return Calibrated(model).fit(problem.X, labels, key=key, **given)
+            model = Calibrated(_ClassWeighted(kernel, self.C, solver, jnp.asarray(class_weight)))
+            return model.fit(rows, labels, sample_weight=problem.padded(own), mask=mask, key=key)
 
         f = self._solve(problem, fit)
         self.classes_, self.class_weight_ = classes, class_weight
@@ -214,14 +224,11 @@ class SVC(_Machine, svm.SVC):
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError('break_ties needs decision_function_shape="ovr".')
         outputs = self._outputs(X)
-        if self._calibration.tree is not None:
-            scores = self._probabilities(outputs)
-        elif len(self.classes_) == 2:
+        if len(self.classes_) == 2:
             return self.classes_[(outputs[:, 0] >= 0).astype(int)]
-        elif self.break_ties:
-            scores = self._scores(outputs)
-        else:
-            scores = _tally(outputs, len(self.classes_))[0]
+        scores = (
+            self._scores(outputs) if self.break_ties else _tally(outputs, len(self.classes_))[0]
+        )
         return self.classes_[scores.argmax(axis=1)]
 
     def _has_probabilities(self) -> bool:
