@@ -1,5 +1,6 @@
 """Kernel k-means and the methods on the kernel's graph."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -38,6 +39,18 @@ def test_clusters_beyond_the_distinct_rows_stay_empty():
     assert np.isinf(clusters(NEW)[:, 2:]).all()
 
 
+@pytest.mark.float32
+def test_clusters_that_float32_cannot_tell_apart_are_refused():
+    # Two distant groups give a large scatter, but each has to be split where rounding is coarse.
+    groups, halves = np.arange(60) % 2, np.arange(60) // 2 % 2
+    near = 0.1 * normal(60, 3) + halves[:, None]
+    fit = lambda far: kj.KernelKMeans(kj.Linear(), 4).fit(near + far, key=KEY)
+    assert fit(10 * groups[:, None]).labels.tolist() == [0, 1, 2, 3] * 15
+    for distance in (1e3, 1e5):
+        with pytest.raises(kj.NumericalError, match="x64"):
+            fit(distance * (2 * groups[:, None] - 1))
+
+
 def test_a_cluster_that_empties_restarts():
     # Both rows of the middle cluster are nearer to another centre.
     K = KernelMatrix.of(kj.Linear(), jnp.array([[0.0], [1], [9], [10.5]]))
@@ -65,6 +78,25 @@ def test_eigenmaps_are_scikit_learns_and_extend_to_the_fitted_rows(outlier, dtyp
     graph = kj.LaplacianEigenmaps(kj.RBF.from_gamma(0.4), 3).fit(data)
     close(graph.embedding, peer.fit_transform(data), tolerance)
     close(graph(data), graph.embedding, tolerance)
+
+
+def test_eigenmaps_in_float32_are_right_or_refused_in_every_component():
+    line = X * [1, 0.1, 0.1]  # so that the later components are far fainter than the first
+    fit = lambda length: kj.LaplacianEigenmaps(kj.RBF.from_gamma(0.5 / length**2), 3).fit(line)
+    exact = fit(2.0).embedding
+    assert fit(30.0).info.ok
+    with jax.enable_x64(False):
+        close(fit(2.0).embedding, exact, 0.01)
+        with pytest.raises(kj.NumericalError, match="x64"):
+            fit(30.0)
+
+
+@pytest.mark.float32
+def test_a_diffusion_of_no_time_is_refused_if_float32_loses_a_component():
+    line = X * [1, 0, 0]
+    assert kj.DiffusionMap(kj.RBF(10.0), 3).fit(line).info.ok
+    with pytest.raises(kj.NumericalError, match="x64"):
+        kj.DiffusionMap(kj.RBF(10.0), 3, time=0.0).fit(line)
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.6])

@@ -163,6 +163,40 @@ def test_cca_is_the_singular_values_of_two_smoothers(on_features):
     close_up_to_signs(cca.x(X), Rx @ U[:, :2] / (Rx @ U[:, :2]).std(axis=0), 1e-3)
 
 
+@pytest.mark.slow
+def test_cca_in_float32_is_right_or_refused_in_every_component():
+    y = X[:, 0] ** 2 + normal(60, seed=3)
+
+    def variates(variance, length):
+        cca = kj.KernelCCA(variance * kj.RBF(length), kj.RBF(3.0), 4, 0.3).fit(X, y)
+        return np.asarray(cca.x(NEW)), np.asarray(cca.correlations)
+
+    problems = [(variance, length) for variance in (2.0, 50.0, 3e3) for length in (2.0, 20.0, 90.0)]
+    for problem, (exact, correlations) in [(problem, variates(*problem)) for problem in problems]:
+        with jax.enable_x64(False):
+            try:
+                found, _ = variates(*problem)
+            except kj.NumericalError:
+                assert problem[0] > 1e3
+                continue
+        is_live = found.any(axis=0)
+        assert np.all(correlations[~is_live] < 0.01)
+        close_up_to_signs(found[:, is_live], exact[:, is_live], 0.01)
+
+
+@pytest.mark.slow
+def test_ica_has_right_second_derivatives():
+    rng = np.random.default_rng(0)
+    mixed = np.c_[rng.uniform(-1, 1, 120), rng.laplace(size=120)] @ [[2, 1], [0.5, 1.5]]
+
+    def f(x):
+        ica = kj.KernelICA(kj.RBF(x[0]), n_features=6).fit(mixed + x[1] * normal(120, 2) / 10)
+        return (ica.unmixing * np.array([[1, 2], [3, -1]])).sum()
+
+    both, x = jax.jit(jax.jacfwd(lambda x: (jax.grad(f)(x),) * 2, has_aux=True)), np.array([1.6, 0])
+    close(both(x)[0], differences(lambda x: both(x)[1], x, 1e-3), 1e-4)
+
+
 @pytest.mark.float32
 def test_ica_unmixes_sources_that_are_not_gaussian():
     rng = np.random.default_rng(0)

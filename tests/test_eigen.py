@@ -45,17 +45,25 @@ def test_finds_the_largest_pairs(name, solver, dtype):
     assert np.all(V.max(axis=0) >= -V.min(axis=0))
 
 
+def test_vectors_stay_orthogonal_over_many_restarts(dtype):
+    """The first pairs converge at once, and their residuals are then rounding alone."""
+    spectrum = np.r_[900 - np.arange(8), 1 - 1e-3 * np.arange(40), 0.95 * np.linspace(1, 0, 7952)]
+    search = lambda d: kj.Lanczos().largest(lambda V: d[:, None] * V, 8000, 10, jnp.zeros(()))
+    pairs, tolerance = jax.jit(search)(spectrum), 3e-5 if dtype == "float32" else 1e-12
+    assert pairs.info.ok
+    assert pairs.info.steps > 16
+    close(pairs.vectors.T @ pairs.vectors, np.eye(10), tolerance)
+    close(pairs.values, spectrum[:10], tolerance)
+
+
 def test_a_search_that_is_cut_short_or_meets_nan_says_so():
     assert largest(kj.Lanczos(), np.nan * matrix("flat")).info.status == kj.Status.NOT_FINITE
     short = largest(kj.Lanczos(max_steps=2), matrix("clustered"))
     assert short.info.status == kj.Status.OUT_OF_STEPS
 
 
-@pytest.mark.parametrize(
-    "solver",
-    [kj.Eigh(), pytest.param(kj.Lanczos(), marks=pytest.mark.slow)],
-    ids=["eigh", "lanczos"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [kj.Eigh(), kj.Lanczos()], ids=["eigh", "lanczos"])
 def test_derivatives_where_eigenvalues_repeat(solver):
     """`V sqrt(L) V^T` is smooth although three wanted values are equal, and three unwanted ones."""
     E, W = normal(2, N, N, seed=1) / N, normal(N, N, seed=2)

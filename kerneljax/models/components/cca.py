@@ -20,6 +20,8 @@ from kerneljax.models.components.matrix import Function, KernelMatrix
 from kerneljax.models.regression import admit_kernel
 
 _KERNELS = ("kernel_x", "kernel_y")
+# Up to this size, a correlation that rounding hides counts as none.
+_NEGLIGIBLE = 1e-2
 
 
 class KernelCCA(Module):
@@ -142,16 +144,21 @@ def _fit(model: KernelCCA, X: PyTree, Y: PyTree, mask: Array | None) -> Canonica
     def multiply(V: Array) -> Array:
         return x.smooth(y.smooth(y.smooth(x.smooth(V))))
 
-    # The error of a smoother enters twice where there is no correlation.
-    hidden = epsilon() * kept.sum() * jnp.maximum(x.growth, y.growth) ** 2
+    # The error of a smoother enters twice where there is no correlation. What its factorisation
+    # adds to that is the same in every product, so it is no reason for the solver to stop early.
+    hidden = epsilon() * kept.sum()
     pairs = model.solver.largest(multiply, n, model.n_components, hidden)
+    # Variates are scaled to unit variance, so each correlation must stand well above that error.
+    error = epsilon() * jnp.maximum(x.growth, y.growth)
+    is_live = pairs.values > 30 * pairs.rounding + (2 * error / TRUSTED_ERROR) ** 2
+    is_resolved = jnp.all(is_live | (pairs.values <= _NEGLIGIBLE**2))
     first = Info.of().require(kept.any(), Status.TOO_FEW_ROWS)
     for part in (x.info, y.info, pairs.info):
         first = first.require(part.ok, part.code)
-    info = pairs.info.replace(code=first.code)
-    partners = y.smooth(x.smooth(pairs.vectors))
+    info = pairs.info.replace(code=first.code).require(is_resolved, Status.ILL_CONDITIONED)
+    V = is_live * pairs.vectors
     return CanonicalVariates(
-        x.variates(pairs.vectors, info, model),
-        y.variates(partners, info, model),
-        info.guard(jnp.diagonal(pairs.power(0.5)), model.solver.on_failure),
+        x.variates(V, info, model),
+        y.variates(y.smooth(x.smooth(V)), info, model),
+        info.guard(is_live * jnp.diagonal(pairs.power(0.5)), model.solver.on_failure),
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide, safe_sqrt
+from kerneljax.core.arrays import dot, epsilon, is_single, safe_divide, safe_sqrt
 from kerneljax.core.failure import Info, OnFailure, Status, check_on_failure
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import check_count
@@ -134,18 +134,29 @@ def fit_clusters(model: KernelKMeans, X: PyTree, weights: Array, key: Array | No
     # What one cluster would leave: the scale on which distances have to be resolved.
     scatter = total - safe_divide(dot(dot(weights, products), sizes), weights.sum())
     noise = 4 * epsilon() * jnp.abs(total)
+    is_resolved = (noise <= TRUSTED_ERROR * scatter) & _are_apart(dot(shares.T, products), sizes)
+    if is_single():
+        # Rounding can also merge two clusters, and so leave one empty.
+        is_resolved &= (sizes > 0).all() | are_equal(X, weights, jnp.sort(firsts)[labels])
     info = (
         Info.of(info.steps)
         .require(weights.any(), Status.TOO_FEW_ROWS)
         .require(jnp.isfinite(inertia), Status.NOT_FINITE)
         .require(inertia >= -8 * noise, Status.INDEFINITE_KERNEL)
-        .require((noise <= TRUSTED_ERROR * scatter) | are_equal(X, weights), Status.CANCELLATION)
+        .require(is_resolved | are_equal(X, weights), Status.CANCELLATION)
         .require(info.ok, info.code)
     )
     assignment = jnp.where(weights > 0, labels, -1).astype(weights.dtype)
     results = 2 * shares, -norms, assignment, sizes, jnp.maximum(inertia, 0)
     coefficients, bias, *results = info.guard(results, model.on_failure)
     return Clusters(K.function(coefficients, bias, info), *results)
+
+
+def _are_apart(products: Array, sizes: Array) -> Array:
+    """Whether rounding moves each border by little of the distance between its two centres."""
+    norms = jnp.diagonal(products)[:, None] + jnp.diagonal(products)
+    is_pair = jnp.triu((sizes[:, None] > 0) & (sizes > 0), 1)
+    return jnp.all(epsilon() * norms <= 2 * TRUSTED_ERROR * (norms - 2 * products), where=is_pair)
 
 
 def _seed(K: KernelMatrix, weights: Array, k: int, key: Array) -> Array:

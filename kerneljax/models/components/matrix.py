@@ -124,9 +124,13 @@ def outputs(f: Function, X: PyTree) -> Array:
     return evaluate(f, X) if isinstance(f, KernelExpansion) else f.outputs(X)
 
 
-def are_equal(X: PyTree, weights: Array) -> Array:
-    """Whether all rows that have weight are the same, so that there is no variance to lose."""
-    same = lambda x: (x == x[jnp.argmax(weights)]) | by_row(weights == 0, x)  # noqa: E731
+def are_equal(X: PyTree, weights: Array, partners: Array | None = None) -> Array:
+    """Whether all rows that have weight are the same, so that there is no variance to lose.
+
+    Given `partners`, each row is compared with the one whose number stands there.
+    """
+    others = jnp.argmax(weights) if partners is None else partners
+    same = lambda x: (x == x[others]) | by_row(weights == 0, x)  # noqa: E731
     return jnp.stack([same(leaf).all() for leaf in jax.tree.leaves(X)]).all()
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide, safe_sqrt, weighted_mean
+from kerneljax.core.arrays import dot, epsilon, is_single, safe_divide, safe_sqrt, weighted_mean
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import check_count
@@ -232,11 +232,22 @@ def _eigenmaps(model: LaplacianEigenmaps, X: PyTree, kept: Array) -> GraphEmbedd
     f, L = f * signs, signs[:, None] * L * signs
     # A fitted row meets itself when it comes back as a new point: `K f = ((d - k) L + k) f`.
     offsets = jnp.eye(k) - L
-    # The walk is measured from 1, so a nearly constant kernel leaves nothing of what varies.
-    spread = pairs.values[0] - _SHIFT + safe_divide(dot(kept, K.diagonal()), dot(kept, degrees))
-    is_resolved = (pairs.rounding <= 10 * TRUSTED_ERROR * jnp.abs(spread)) | are_equal(X, kept)
+    level = _SHIFT - safe_divide(dot(kept, K.diagonal()), dot(kept, degrees))
+    is_resolved = _stand_out(pairs, level) | are_equal(X, kept)
     info = pairs.info.require(is_resolved | (K.diagonal() == 0).all(), Status.CANCELLATION)
     return _embedding(K, info, model, kept, f, f, jnp.diagonal(L), L, offsets)
+
+
+def _stand_out(pairs: Eigenpairs, level: Array) -> Array:
+    """Whether rounding leaves the vectors apart from those that a constant kernel has at `level`.
+
+    Each has the same length however faint it is, so each must be right.
+    """
+    spreads, gaps = jnp.abs(pairs.values - level), -jnp.diff(pairs.values, append=pairs.following)
+    is_mixed = (TRUSTED_ERROR * spreads < pairs.rounding) & (gaps < 50 * pairs.rounding)
+    # In float64 such a tie comes from repeated rows, and any basis is as good as another.
+    is_lost = is_single() & jnp.any(is_mixed & (pairs.values > 0))
+    return (pairs.rounding <= 10 * TRUSTED_ERROR * spreads[0]) & ~is_lost
 
 
 @jax.jit
@@ -249,9 +260,10 @@ def _diffusion(model: DiffusionMap, X: PyTree, weights: Array) -> GraphEmbedding
     signs = orientation(f)
     f *= safe_sqrt(dot(shares, degrees))
     embedding, sources = (dot(f, pairs.power(model.time - step)) * signs for step in (0, 1))
-    info = pairs.info.require(
-        pairs.is_resolved(jnp.maximum(model.time, 0.5)) | are_equal(X, weights), Status.CANCELLATION
-    )
+    # A short time hardly shrinks the components that rounding hides, which matters in float32.
+    exponent = model.time if is_single() else jnp.maximum(model.time, 0.5)
+    is_resolved = pairs.is_resolved(exponent) | are_equal(X, weights)
+    info = pairs.info.require(is_resolved, Status.CANCELLATION)
     eye = jnp.eye(k)
     return _embedding(
         K, info, model, shares / shares.max(), sources, embedding, pairs.values, eye, 0 * eye
