@@ -91,3 +91,10 @@ def test_an_overflow_ends_the_solve_at_once(size):
     info = kj.SVR(kj.RBF(), 1e300, solver=solver).fit(X, size * TARGETS).info
     assert "NaN or infinity" in info.message
     assert info.count <= 1
+
+
+@pytest.mark.slow
+def test_a_constant_less_in_the_matrix_clips_no_target_in_reach():
+    rows, y = np.arange(150), np.r_[100, TARGETS[1:]]
+    f = kj.SVR(kj.Precomputed(np.eye(150) - 1), 200.0).fit(rows, y)
+    close(f(rows[:1]), [99.9], 1e-4)

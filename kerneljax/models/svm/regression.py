@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import robust_moments, safe_sqrt
+from kerneljax.core.arrays import robust_moments, safe_sqrt, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -94,9 +94,16 @@ def _centre_and_spread(y: Array, weights: Array) -> tuple[Array, Array]:
     return centre, jnp.where(spread > 0, spread, 1)
 
 
-def _tamed(y: Array, unit: Array, costs: Array, diagonal: Array, epsilon: Array) -> Array:
+def _squared_lengths(kernel: Kernel, points: Points, weights: Array) -> Array:
+    """A bound from the origin or from one row: the diagonal alone misses a subtracted constant."""
+    diagonal, row = kernel.diagonal(points), jnp.argmax(weights)
+    across = kernel.tile(points, take(points, row[None]))[:, 0]
+    return jnp.maximum(diagonal, jnp.abs(diagonal + diagonal[row] - 2 * across))
+
+
+def _tamed(y: Array, unit: Array, costs: Array, squares: Array, epsilon: Array) -> Array:
     """Clip targets that no fit can reach. That changes nothing, and spares float32 their size."""
-    lengths, near = safe_sqrt(diagonal), 10 * unit
+    lengths, near = safe_sqrt(squares), 10 * unit
     reach = lengths.max() * jnp.sum(costs * lengths) + epsilon
     # If most of the weight is within `near` of zero, the bias is within `near + reach`.
     is_anchored = jnp.sum(costs * (jnp.abs(y) <= near)) > jnp.sum(costs) / 2
@@ -138,7 +145,8 @@ def _fit(
             return _solve_with_derivatives(model, points, y, weights, start)
         # Centring spares float32.
         centre, unit = _centre_and_spread(y, weights)
-        targets = _tamed(y - centre, unit, costs, model.kernel.diagonal(points), model.epsilon)
+        squares = _squared_lengths(model.kernel, points, weights)
+        targets = _tamed(y - centre, unit, costs, squares, model.epsilon)
         dual = machine.dual_of(model.kernel, points, targets, -costs, costs, unit, model.epsilon)
         w, bias, info = model.solver.solve(dual, start)
         return w, bias + centre, info
