@@ -50,7 +50,7 @@ _MESSAGES = {
     Status.OK: "Succeeded.",
     Status.NOT_FINITE: (
         "The computation met NaN or infinity in {dtype}. Check that the kernel or loss is finite "
-        "on these inputs, and centre or scale the inputs if they are large.{x64}"
+        "on these inputs, and centre or scale them if it overflows or they are far out.{x64}"
     ),
     Status.NOT_POSITIVE_DEFINITE: (
         "The kernel matrix is not positive definite in {dtype}. Raise the noise variance or "

@@ -17,7 +17,7 @@ def bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
 
 def wait_for(result: Any) -> None:
     """Show the time that passes in one compiled call, which cannot report how far it has come."""
-    if not isinstance(result, jax.Array) or result.is_ready() or not sys.stderr.isatty():
+    if not isinstance(result, jax.Array) or result.is_ready() or not sys.stderr.isatty():  # pyright: ignore
         return
     done = threading.Event()
 

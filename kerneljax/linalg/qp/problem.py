@@ -43,7 +43,7 @@ def without_bias(dual: Dual) -> Dual:
         tile=Partial(_switched, dual.tile),
         points=points,
         diagonal=jnp.pad(dual.diagonal, (0, 2)),
-        targets=jnp.append(dual.targets, jnp.array([1, -1]) * dual.epsilon),
+        targets=jnp.append(dual.targets, jnp.array([1, -1]) * dual.epsilon),  # pyright: ignore
         lower=jnp.append(dual.lower, jnp.array([0, -1]) * room),
         upper=jnp.append(dual.upper, jnp.array([1, 0]) * room),
     )
