@@ -16,6 +16,7 @@ from tests.models import FITS, targets_for
 
 # Lengthscale, variance, offset of the inputs. A model's noise or penalty is 0.2, and its C is 3.
 PROBLEMS = list(itertools.product((0.3, 1.0, 5.0, 50.0), (1.0, 1e2, 1e4, 1e6), (0.0, 100.0)))
+SIGN_IS_FREE = ("cca", "pca", "eigenmaps", "diffusion")
 
 
 def outputs(name, X, length, variance, offset):
@@ -36,6 +37,8 @@ def sweep(name, X):
             continue
         with jax.enable_x64():
             double = outputs(name, X, *problem)
+        if double is not None and name in SIGN_IS_FREE:
+            single *= np.sign(np.sum(single * double, axis=0))
         error = np.inf if double is None else np.abs(single - double).max() / np.ptp(double)
         wrong += [(*problem, float(f"{error:.2g}"))] * bool(error > 0.01)
     figure = f"{len(wrong)} wrong, {refused} refused, {len(needless)} needlessly"

@@ -1,5 +1,8 @@
 """Differentiable kernel methods and Gaussian processes in JAX."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from kerneljax import plot, testing
 from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError, Status
 from kerneljax.core.fields import data, interval, positive, static
@@ -10,7 +13,6 @@ from kerneljax.features.base import FeatureMap
 from kerneljax.features.fourier import fourier_features
 from kerneljax.features.landmarks import inducing_points
 from kerneljax.features.nystrom import nystrom_features
-from kerneljax.io.archive import load, save
 from kerneljax.kernels.algebra import Custom, Product, Sum
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
 from kerneljax.kernels.derivative import Derivative, encode_derivatives, stack_gradients
@@ -18,9 +20,7 @@ from kerneljax.kernels.discrepancy import Energy, InverseMultiquadric, Multiscal
 from kerneljax.kernels.discrete import Categorical, ChiSquared, Tanimoto
 from kerneljax.kernels.distance import distance, median_distance, squared_distance
 from kerneljax.kernels.dot_product import Constant, CosineSimilarity, Linear, Polynomial, Sigmoid
-from kerneljax.kernels.gradients import EmpiricalNTK, Fisher
 from kerneljax.kernels.matern import GeneralMatern, Matern
-from kerneljax.kernels.neural import NNGP, NTK, ArcCosine
 from kerneljax.kernels.nonstationary import ChangePoints, Gibbs
 from kerneljax.kernels.outputs import ICM, LCM, Coregional, TensorProduct, stack_outputs
 from kerneljax.kernels.precomputed import Precomputed
@@ -34,54 +34,21 @@ from kerneljax.kernels.stationary import (
     Stationary,
 )
 from kerneljax.kernels.stein import Stein
-from kerneljax.kernels.structured.graph_inputs import encode_graphs
-from kerneljax.kernels.structured.graphs import Graphlet, RandomWalk, ShortestPath, WeisfeilerLehman
-from kerneljax.kernels.structured.nodes import Diffusion, GraphMatern
-from kerneljax.kernels.structured.sets import SetMean, SetRBF, encode_sets
-from kerneljax.kernels.structured.strings import Spectrum, Subsequence, encode_strings
 from kerneljax.kernels.weighted import WeightedSum
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.eigen import Eigh, Lanczos
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.qp.solvers import SMO, ProjectedGradient
-from kerneljax.models.bayesopt.acquisition import (
-    Acquisition,
-    ConfidenceBound,
-    LargestVariance,
-    LogExpectedImprovement,
-    ThompsonSampling,
-)
-from kerneljax.models.bayesopt.loop import BayesianOptimizer
-from kerneljax.models.bayesopt.proposal import optimize_acquisition
-from kerneljax.models.calibration import Calibrated
 from kerneljax.models.classifier import Classifier
-from kerneljax.models.components.cca import CanonicalVariates, KernelCCA
-from kerneljax.models.components.fisher import Discriminants, KernelFisher
-from kerneljax.models.components.ica import IndependentComponents, KernelICA
-from kerneljax.models.components.kmeans import Clusters, KernelKMeans
-from kerneljax.models.components.pca import KernelPCA, PrincipalComponents
-from kerneljax.models.components.spectral import (
-    DiffusionMap,
-    GraphEmbedding,
-    LaplacianEigenmaps,
-    SpectralClustering,
-    SpectralClusters,
-)
 from kerneljax.models.embedding import mean_embedding, witness
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.falkon import Falkon
 from kerneljax.models.gp.exact import GP
-from kerneljax.models.gp.laplace import LaplaceGP, LaplacePosterior
-from kerneljax.models.gp.natural import natural_gradients
 from kerneljax.models.gp.paths import SampledFunction
 from kerneljax.models.gp.posterior import Posterior
 from kerneljax.models.gp.sparse import SparseGP
-from kerneljax.models.gp.variational import VariationalGP, VariationalPosterior
 from kerneljax.models.kernel_weights import learn_kernel_weights
-from kerneljax.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson, Softmax, StudentT
 from kerneljax.models.linear import FeatureExpansion
-from kerneljax.models.logistic.regression import KernelLogistic
-from kerneljax.models.perceptron import KernelPerceptron
 from kerneljax.models.ridge import KernelRidge
 from kerneljax.models.svm.classification import SVC
 from kerneljax.models.svm.linear import LinearSVC
@@ -99,6 +66,19 @@ from kerneljax.stats.permutation_tests import hsic_test, mmd_test
 from kerneljax.stats.power import mmd2_variance, mmd_power
 from kerneljax.stats.selection import hsic_select
 from kerneljax.stats.significance import TestResult
+
+if TYPE_CHECKING:
+    from kerneljax.deferred import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'kerneljax' has no attribute {name!r}")
+        return getattr(importlib.import_module("kerneljax.deferred"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "CG",

@@ -22,3 +22,4 @@ def test_the_api_pages_list_every_public_name():
     pages = Path(__file__).parents[1].glob("docs/api/*.md")
     listed = re.findall(r"^::: kerneljax\.(\w+)", "".join(p.read_text() for p in pages), re.M)
     assert set(listed) - {"sklearn"} == set(kj.__all__)
+    assert all(hasattr(kj, name) for name in kj.__all__)

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import fractions
 import functools
+import importlib
 import inspect
 import re
 import uuid
@@ -39,6 +40,7 @@ LABELS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 @functools.cache
 def own_classes() -> dict[str, type]:
     """The package's modules and the records in them. Their names and fields are the format."""
+    importlib.import_module("kerneljax.deferred")  # so that every class is defined
     found = (c for root in (Module, Counts, Origin, Scheme) for c in _family(root))
     ours = (c for c in found if c.__module__.startswith("kerneljax.") and not inspect.isabstract(c))
     return {c.__name__: c for c in ours if not c.__module__.startswith("kerneljax.sklearn")}
