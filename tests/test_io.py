@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import kerneljax as kj
-from kerneljax.io.classes import own_classes
+from kerneljax.io.classes import field_names, own_classes
 from tests.helpers import KEY, close
 from tests.saved import CASES, NEW, TABLE, X, k, y
 from tests.zoo import KERNELS, Gibbs, mlp
@@ -65,6 +65,12 @@ def test_comes_back_whole(name, path):
 def test_a_file_of_format_1_gives_the_results_that_it_recorded():
     for name, (thing, results) in kj.load(FORMAT_1).items():
         chex.assert_trees_all_close(CASES[name][1](thing), results, rtol=1e-7, atol=1e-9)
+
+
+def test_the_classes_of_format_1_keep_their_fields():
+    # The record cannot hold those that need `like=`.
+    for name, fields in json.loads(FORMAT_1.with_suffix(".json").read_text()).items():
+        assert set(field_names(own_classes()[name])) == set(fields)
 
 
 def test_a_file_of_format_1_opens():
