@@ -218,6 +218,7 @@ class _Preconditioner(NamedTuple):
         dwarfs = total * self.floor > 1e4 * self.penalty**2
         limit = jnp.where(dwarfs, _LARGEST_ERROR / 25, _LARGEST_ERROR)
         is_faithful = jnp.all(_relative(pull, state.b, state.x) <= limit)
+        info = info.require(state.info.ok | ~dwarfs, Status.ILL_CONDITIONED)  # steps would not help
         info = info.require(state.info.ok, state.info.code)
         return info.require(is_faithful, Status.ILL_CONDITIONED)
 
