@@ -1,13 +1,18 @@
 """The GPU table. Name cases as arguments to run only those.
 
 Each case has a process of its own, so that JAX and PyTorch take turns with the card's memory.
+`--rehearse` checks the program itself, on the CPU at tiny sizes; its times mean nothing.
 """
 
 import os
 import subprocess
 import sys
+import traceback
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+REHEARSAL = "--rehearse" in sys.argv
+if REHEARSAL:
+    os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
 import jax.numpy as jnp
@@ -18,36 +23,43 @@ import kerneljax as kj
 from benchmarks.timing import duration, fact, header, once, row, seconds
 
 rng = np.random.default_rng(0)
+CARD = "cpu" if REHEARSAL else "cuda"
+
+
+def size(n):
+    return round(n**0.5) if REHEARSAL else n
 
 
 def on_card(*arrays):
     import torch
 
-    return [torch.tensor(np.asarray(array), device="cuda") for array in arrays]
+    return [torch.tensor(np.asarray(array), device=CARD) for array in arrays]
 
 
 def finished(function):
     """A PyTorch function that returns once the card is done."""
     import torch
 
-    return lambda *args: (function(*args), torch.cuda.synchronize())[0]
+    return lambda *args: (function(*args), torch.get_device_module(CARD).synchronize())[0]
 
 
 def ceilings():
+    n, length = size(8192), size(2**29)
     for dtype in ("float32", "float64"):
         with jax.enable_x64(dtype == "float64"):
-            A = jax.random.normal(jax.random.key(0), (8192, 8192)) / 1e3 + jnp.eye(8192)
+            A = jax.random.normal(jax.random.key(0), (n, n)) / 1e3 + jnp.eye(n)
             product = seconds(lambda A: jnp.matmul(A, A, precision="highest"), A, budget=0.1)[0]
-            fact(f"matrix product, {dtype}", f"{2 * 8192**3 / product / 1e12:.0f} Tflop/s", "")
-    copy = seconds(jax.jit(jnp.negative), jnp.zeros(2**29), budget=0.1)[0]
-    fact("memory, read and written", f"{2**32 / copy / 1e12:.1f} TB/s", "")
+            fact(f"matrix product, {dtype}", f"{2 * n**3 / product / 1e12:.0f} Tflop/s", "")
+    copy = seconds(jax.jit(jnp.negative), jnp.zeros(length), budget=0.1)[0]
+    fact("memory, read and written", f"{8 * length / copy / 1e12:.1f} TB/s", "")
 
 
 def matvec():
     import torch
-    from pykeops.torch import LazyTensor
 
     def keops(X, Y, v):
+        from pykeops.torch import LazyTensor
+
         return ((-LazyTensor(X[:, None]).sqdist(LazyTensor(Y[None]))).exp() @ v[:, None])[:, 0]
 
     def chunked(X, Y, v):
@@ -55,33 +67,39 @@ def matvec():
         block = lambda A: torch.addmm(norms, A, Y.T, alpha=2).exp_() @ v * (-(A * A).sum(1)).exp()
         return torch.cat([block(A) for A in X.split(2048)])
 
-    for n, d, target in [(1_000_000, 3, 2), (262_144, 64, 3), (300_007, 10, 2)]:
+    for n, d, target in [(size(1_000_000), 3, 2), (size(262_144), 64, 3), (size(300_007), 10, 2)]:
         X, Y = (rng.normal(size=(2, n, d)) / d**0.5).astype("float32")
         data = X, Y, rng.normal(size=n).astype("float32")
         exact = np.exp(-cdist(X[:16], Y, "sqeuclidean")) @ data[2]
         error = lambda r, e=exact: np.linalg.norm(r[:16].tolist() - e) / np.linalg.norm(e)
         ours, result = seconds(kj.RBF.from_gamma(1.0).matvec, *map(jnp.asarray, data), budget=0.2)
         peers = [("KeOps", keops, target), *[("PyTorch in chunks", chunked, 2)] * (d == 64)]
+        work = f"Gaussian `matvec`, n = {n:,}, d = {d}"
+        note = f"{n * n / ours:.2g} pairs/s; error {error(result):.0e}"
         for name, peer, aim in peers:
-            theirs, other = seconds(finished(peer), *on_card(*data), budget=0.2)
-            note = f"{n * n / ours:.2g} pairs/s; error {error(result):.0e} ({error(other):.0e})"
-            row(f"Gaussian `matvec`, n = {n:,}, d = {d}", ours, {name: theirs}, aim, note)
+            try:
+                theirs, other = seconds(finished(peer), *on_card(*data), budget=0.2)
+            except Exception:  # KeOps needs a CUDA toolkit, and has no one class for its errors
+                traceback.print_exc()
+                fact(work, duration(ours), f"{name} did not run", note)
+            else:
+                row(work, ours, {name: theirs}, aim, f"{note} ({error(other):.0e})")
 
 
 def likelihood(dtype):
     from benchmarks import gp
 
     jax.config.update("jax_enable_x64", dtype == "float64")
-    X = jnp.asarray(rng.normal(size=(16_384, gp.D)))
+    X = jnp.asarray(rng.normal(size=(size(16_384), gp.D)))
     y = jnp.sin(X.sum(1)) + 0.3 * rng.normal(size=len(X))
     step, model = gp.ours(["rbf"])
     ours, (value, _) = seconds(jax.jit(step), model, X, y, budget=0.3)
     with jax.default_matmul_precision("highest"):
         peers = {"tinygp": gp.with_tinygp(["rbf"], X, y)}
-    peers["GPyTorch"] = gp.with_gpytorch(["rbf"], X, y, "cuda")
+    peers["GPyTorch"] = gp.with_gpytorch(["rbf"], X, y, CARD)
     gap = max(abs(result[0] / value - 1) for _, result in peers.values())
     times = {name: t for name, (t, _) in peers.items()}
-    work = f"marginal likelihood and gradient, n = 16,384, {dtype}"
+    work = f"marginal likelihood and gradient, n = {len(X):,}, {dtype}"
     row(work, ours, times, 3, f"values within {gap:.0e}")
 
 
@@ -101,7 +119,7 @@ def mmd():
         (-2 * mean(X, Y)).backward()
         return mean(Y, Y), X.grad
 
-    data = samples(32_768, 64)
+    data = samples(n := size(32_768), 64)
     peers = {"PyTorch": seconds(finished(in_pytorch), *on_card(*data), budget=0.1)[0]}
     torch.cuda.empty_cache()
     timed = lambda loss: seconds(jax.jit(jax.value_and_grad(loss)), *data, budget=0.2)
@@ -110,11 +128,11 @@ def mmd():
     for name, loss in MMDS.items():
         ours, (_, gradient) = timed(loss)
         gap = np.abs(gradient - expected).max() / np.abs(expected).max()
-        work = f"MMD and gradient, {name}, n = 32,768, d = 64"
+        work = f"MMD and gradient, {name}, n = {n:,}, d = 64"
         row(work, ours, peers, 3, f"gradients within {gap:.0e}")
 
 
-def svm(n):
+def svm(n, beside_libsvm):
     from sklearn.svm import SVC
 
     from benchmarks.svm import synthetic
@@ -123,7 +141,7 @@ def svm(n):
     fit, work = kj.SVC(kj.RBF.from_gamma(1 / 20)).fit, f"SVM fit, n = {n:,}, d = 20"
     first, f = once(fit, X[:n], y[:n])
     note = f"accuracy {np.mean(f.predict(X[n:]) == y[n:]):.2%}"
-    if n > 60_000:
+    if not beside_libsvm:
         return fact(work, duration(first), "60 s", f"with compiling; {note}")
     ours, _ = seconds(fit, X[:n], y[:n], warm=False)
     theirs, peer = once(SVC(gamma=1 / 20, cache_size=4000).fit, X[:n], y[:n])
@@ -148,10 +166,11 @@ CG_MODEL = lambda: kj.GP(kj.RBF(0.5), 0.1, solver=kj.CG(tol=1e-2))
 
 
 def cg():
-    X, y = field(1_000_000)
+    X, y = field(size(1_000_000))
     first, post = once(CG_MODEL().condition, X, y)
-    note = f"with compiling; {post.info.steps} steps, residual {residual(X, y, post.weights):.0e}"
-    fact("posterior mean by CG, n = 1,000,000, d = 3", duration(first), "60 s", note)
+    left = residual(X, y, post.expansion.weights)
+    note = f"with compiling; {post.info.steps} steps, residual {left:.0e}"
+    fact(f"posterior mean by CG, n = {len(X):,}, d = 3", duration(first), "60 s", note)
 
 
 def cg_beside_gpytorch():
@@ -159,9 +178,9 @@ def cg_beside_gpytorch():
     import gpytorch
     import torch
 
-    X, y = field(200_000)
+    X, y = field(size(200_000))
     ours, post = seconds(CG_MODEL().condition, X, y, budget=0.1)
-    kernel = gpytorch.kernels.keops.RBFKernel().cuda()
+    kernel = gpytorch.kernels.keops.RBFKernel().to(CARD)
     kernel.lengthscale, settings = 0.5, gpytorch.settings
 
     def solve(X, y):
@@ -171,18 +190,19 @@ def cg_beside_gpytorch():
 
     solve(*on_card(X[:3000], y[:3000]))
     theirs, weights = once(solve, *on_card(X, y))
-    note = f"residual {residual(X, y, post.weights):.0e} ({residual(X, y, weights):.0e})"
-    row("posterior mean by CG, n = 200,000", ours, {"GPyTorch with KeOps": theirs}, 2, note)
+    note = f"residual {residual(X, y, post.expansion.weights):.0e} ({residual(X, y, weights):.0e})"
+    row(f"posterior mean by CG, n = {len(X):,}", ours, {"GPyTorch with KeOps": theirs}, 2, note)
 
 
 def falkon():
-    X = rng.standard_normal((10_010_000, 10), "float32")
+    n, m = size(10_000_000), size(20_000)
+    X = rng.standard_normal((n + 10_000, 10), "float32")
     truth = np.sin(X[:, :3].sum(1)) + X[:, 3] * X[:, 4] / 2
-    y, n = truth + 0.3 * rng.standard_normal(len(X), "float32"), 10_000_000
-    first, f = once(kj.KernelRidge(kj.RBF(2.0), 10.0, solver=kj.Falkon(20_000)).fit, X[:n], y[:n])
+    y = truth + 0.3 * rng.standard_normal(len(X), "float32")
+    first, f = once(kj.KernelRidge(kj.RBF(2.0), 10.0, solver=kj.Falkon(m)).fit, X[:n], y[:n])
     error = np.sqrt(np.mean((f(X[n:]) - truth[n:]) ** 2))
     note = f"with compiling; {f.info.steps} steps, RMSE {error:.3f} from the truth"
-    fact("Falkon, n = 10,000,000, 20,000 centres, d = 10", duration(first), "60 s", note)
+    fact(f"Falkon, n = {n:,}, {m:,} centres, d = 10", duration(first), "60 s", note)
 
 
 CASES = {
@@ -191,16 +211,27 @@ CASES = {
     "likelihood32": lambda: likelihood("float32"),
     "likelihood64": lambda: likelihood("float64"),
     "mmd": mmd,
-    "svm": lambda: svm(60_000),
-    "svm_million": lambda: svm(1_000_000),
+    "svm": lambda: svm(size(60_000), beside_libsvm=True),
+    "svm_million": lambda: svm(size(1_000_000), beside_libsvm=False),
     "cg": cg,
     "cg_gpytorch": cg_beside_gpytorch,
     "falkon": falkon,
 }
+
+
+def main(names):
+    if unknown := set(names) - set(CASES):
+        sys.exit(f"No case is named {', '.join(unknown)}. The cases are {', '.join(CASES)}.")
+    if jax.default_backend() == "cpu" and not REHEARSAL:
+        sys.exit("JAX finds no GPU. To check this program on the CPU, pass --rehearse.")
+    if len(names) == 1:
+        return CASES[names[0]]()
+    place = "A rehearsal on the CPU" if REHEARSAL else "On a GPU"
+    header(f"{place}; float32 unless stated, and the peer's accuracy in brackets")
+    command = [sys.executable, "-u", "-m", "benchmarks.gpu", *["--rehearse"] * REHEARSAL]
+    if failed := [name for name in names or CASES if subprocess.run([*command, name]).returncode]:
+        sys.exit(f"These cases failed: {', '.join(failed)}.")
+
+
 if __name__ == "__main__":
-    for case in sys.argv[1:]:
-        CASES[case]()
-    if not sys.argv[1:]:
-        header("On a GPU; float32 unless stated, and the peer's accuracy in brackets")
-        for case in CASES:
-            subprocess.run([sys.executable, "-u", "-m", "benchmarks.gpu", case], check=True)
+    main([name for name in sys.argv[1:] if name != "--rehearse"])
