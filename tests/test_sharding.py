@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import kerneljax as kj
 from kerneljax.linalg import pivoted, platform
 from tests.helpers import KEY, close, normal, regression
+from tests.models import FITS, targets_for
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 N = 1001
@@ -65,8 +66,13 @@ def run(step, *arguments):
     return compiled(*arguments), kernel_values(traced.jaxpr.jaxpr), size
 
 
+def tight(tol):
+    """Float32 keeps a solver's default."""
+    return tol if jax.config.jax_enable_x64 else None
+
+
 def cg(k):
-    return kj.GP(k, 30.0, solver=kj.CG(tol=1e-10, max_steps=99, rank=32, n_probes=2))
+    return kj.GP(k, 30.0, solver=kj.CG(tol=tight(1e-10), max_steps=99, rank=32, n_probes=2))
 
 
 def ridge(kernel, **options):
@@ -78,7 +84,7 @@ METHODS = {
     "mmd2": lambda k, X, y, mask: kj.mmd2(k, X, X * y[:, None], mask_x=mask, mask_y=mask),
     "hsic": lambda k, X, y, mask: kj.hsic(k, kj.RBF(0.7), X, y, mask=mask),
     "cg": lambda k, X, y, mask: cg(k).loss(X, y, mask=mask, key=KEY),
-    "falkon": lambda k, *data: ridge(k, solver=kj.Falkon(6, 1e-11, max_steps=30))(*data),
+    "falkon": lambda k, *data: ridge(k, solver=kj.Falkon(6, tight(1e-11), max_steps=30))(*data),
     "features": lambda k, *data: ridge(kj.fourier_features(k, 4, input_dim=4, key=KEY))(*data),
     "collapsed": lambda k, X, y, mask: kj.SparseGP(k, Z, 0.3).elbo(X, y, mask=mask),
     "variational": lambda k, X, y, mask: kj.VariationalGP(
@@ -227,6 +233,16 @@ def test_other_methods_take_sharded_rows():
     expected = results(X[:12], y[:12])
     with jax.set_mesh(mesh := mesh_of()):
         agree(results(*kj.shard_rows(mesh, X[:12], y[:12])[:2]), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["svc", "pca"])
+def test_a_model_that_is_not_split_fits_padded_shards(name):
+    fit = lambda A, b, mask=None: FITS[name](kj.RBF(1.7), A, b, mask=mask)(NEW)
+    data = X[:41], targets_for(name, X[:41])
+    with jax.set_mesh(mesh := mesh_of()):
+        actual = fit(*kj.shard_rows(mesh, *data))
+    close(actual, fit(*data), 1e-7)
 
 
 @pytest.mark.float32

@@ -1,6 +1,7 @@
 """Two processes over loopback. This file is also the program that each of them runs."""
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.experimental.multihost_utils import process_allgather
 
 import kerneljax as kj
 
@@ -33,39 +35,78 @@ def dense_results():
     return [mmd2(1.3), mmd2(1.3 + 1e-20j).imag / 1e-20, mean]
 
 
-def work(address, rank, path):
-    jax.config.update("jax_enable_x64", True)
-    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
-    jax.distributed.initialize(address, 2, rank, initialization_timeout=120, **options)
-    with jax.set_mesh(mesh := jax.make_mesh((2,), ("rows",))):
+def in_float64(mesh):
+    with jax.enable_x64():
         rows, targets, mask = kj.shard_rows(mesh, X, y)
         assert [shard.data.shape for shard in rows.addressable_shards] == [(16, 2)]
-        np.save(path, results(rows, targets, mask))
         # Each process reports a fault in rows that only one of them holds.
         with pytest.raises(ValueError, match="first in row 30"):
             kj.RBF().diag(kj.shard_rows(mesh, np.r_[y[:30], np.nan, 0])[0])
+        return results(rows, targets, mask)
 
 
-def test_two_processes_get_the_whole_samples_results(tmp_path):
+def every_method(mesh=None):
+    """Each method's value, and its gradient in the kernel and in 1,001 rows."""
+    # This starts JAX, which must wait until the processes have met.
+    from tests.test_sharding import METHODS, N, X, y
+
+    data = kj.shard_rows(mesh, X, y, fill=0) if mesh else (X, y, np.ones(N, bool))
+    if not mesh:  # CG's probes depend on the number of rows
+        data = [np.concatenate([a, np.zeros_like(a[:1])]) for a in data]
+
+    def run(method):
+        value, (kernel, rows) = jax.jit(jax.value_and_grad(method, (0, 1)))(kj.RBF(1.7), *data)
+        return np.array(value), np.array(kernel.lengthscale), process_allgather(rows, tiled=True)
+
+    return {name: run(method) for name, method in METHODS.items()}
+
+
+def work(job, address, rank, path):
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, rank, initialization_timeout=120, **options)
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("rows",))):
+        path.write_bytes(pickle.dumps(job(mesh)))
+
+
+def on_two_processes(job, folder):
+    """What `job(mesh)` gives on each."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     environment |= {"PYTHONPATH": str(Path(__file__).parents[1])}
-    paths = [tmp_path / f"{rank}.npy" for rank in range(2)]
+    paths = [folder / f"{rank}.pickle" for rank in range(2)]
+    command = [sys.executable, __file__, job.__name__, address]
     workers = [
-        subprocess.Popen([sys.executable, __file__, address, str(rank), path], env=environment)
+        subprocess.Popen([*command, str(rank), path], env=environment)
         for rank, path in enumerate(paths)
     ]
     try:
-        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
+        assert [worker.wait(timeout=600) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    for path in paths:
-        np.testing.assert_allclose(np.load(path), dense_results(), rtol=1e-8)
+    return [pickle.loads(path.read_bytes()) for path in paths]
+
+
+def test_two_processes_get_the_whole_samples_results(tmp_path):
+    for actual in on_two_processes(in_float64, tmp_path):
+        np.testing.assert_allclose(actual, dense_results(), rtol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.float32
+def test_every_method_in_float32_agrees_with_one_device(tmp_path):
+    expected = every_method()
+    for actual in on_two_processes(every_method, tmp_path):
+        for name in expected:
+            for a, b in zip(actual[name], expected[name], strict=True):
+                gap = np.abs(a - b).max() / np.abs(b).max()
+                assert a.dtype == np.float32
+                # The iterative solvers agree only to their own tolerance.
+                assert gap < (3e-3 if name in ("cg", "falkon") else 1e-4), name
 
 
 if __name__ == "__main__":
-    work(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    work(globals()[sys.argv[1]], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
