@@ -201,3 +201,19 @@ def test_a_bound_method_is_a_pytree_and_otherwise_an_ordinary_method():
     assert (k.matvec.__doc__, k.matvec) == (kj.Kernel.matvec.__doc__, k.matvec)
     close(pickle.loads(pickle.dumps(k.diag))(X), np.ones(4))
     assert len(kj.unconstrain(kj.Custom(k.pair))[0]) == 1
+
+
+def test_methods_from_a_mixin_or_under_jit_are_pytrees_too():
+    class Halving:
+        def half(self):
+            return self.size / 2
+
+    class Box(Halving, kj.Module):
+        size: jax.Array
+
+        @jax.jit
+        def double(self):
+            return 2 * self.size
+
+    box = Box(3.0)
+    assert jax.jit(lambda f, g: f() + g())(box.half, box.double) == 7.5

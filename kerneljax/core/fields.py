@@ -37,6 +37,7 @@ class Constraint:
             (value != value) & (self.maskable and value.ndim > 0)
         )
 
+    @jax.jit(static_argnums=0)
     def to_free(self, value: Array) -> Array:
         if self.high < math.inf:
             return jax.scipy.special.logit((value - self.low) / (self.high - self.low))
@@ -45,6 +46,7 @@ class Constraint:
             return jnp.log(jnp.maximum(value - self.low, jnp.finfo(value.dtype).tiny ** 0.9))
         return value
 
+    @jax.jit(static_argnums=0)
     def from_free(self, free: Array) -> Array:
         if self.high < math.inf:
             return self.low + (self.high - self.low) * jax.nn.sigmoid(free)

@@ -1,10 +1,15 @@
 """Bound methods as pytrees. Equinox's own take 100 microseconds to make, several times a call."""
 
+import functools
+import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
+import equinox as eqx
 import jax
+
+_FUNCTIONS = FunctionType, type(jax.jit(lambda: None))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -50,3 +55,22 @@ class Method:
 
     def __repr__(self) -> str:
         return f"{type(self.__self__).__name__}.{self.__name__}"
+
+
+class _Binder:
+    """Stands for a function in a class, and gives a `Method` where Python gives a bound method."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+
+    def __get__(self, module: Any, _: type | None = None) -> Any:
+        return self.function if module is None else Method(self.function, module)
+
+
+def bind_as_pytrees(cls: type) -> None:
+    """Make each method that `cls` defines, or takes from a plain mixin, bind as a `Method`."""
+    sources = [base for base in cls.__mro__ if base is cls or not issubclass(base, eqx.Module)]
+    for name in [name for base in sources for name in vars(base) if not name.startswith("__")]:
+        if isinstance(member := inspect.getattr_static(cls, name), _FUNCTIONS):
+            setattr(cls, name, _Binder(member))

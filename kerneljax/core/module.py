@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from types import MethodType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import equinox as eqx
@@ -13,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, is_traced, nan_unless
+from kerneljax.core.arrays import float_dtype, is_traced, nan_unless, on_device
 from kerneljax.core.fields import REAL, Constraint, static
 from kerneljax.core.functions import Captured, Closure, Foreign, is_library_function
 from kerneljax.core.mesh import on_any_mesh
-from kerneljax.core.methods import Method
+from kerneljax.core.methods import Method, bind_as_pytrees
 
 T = TypeVar("T")
 
@@ -52,12 +51,8 @@ class Module(eqx.Module):
         return self is other
 
     if not TYPE_CHECKING:  # or any attribute would pass for valid
-
-        def __getattribute__(self, name: str) -> Any:
-            value = object.__getattribute__(self, name)
-            if type(value) is MethodType and value.__self__ is self and name[:2] != "__":
-                return Method(value.__func__, self)
-            return value
+        # Equinox's own, in Python, slows every attribute. `bind_as_pytrees` does its job.
+        __getattribute__ = object.__getattribute__
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
@@ -71,6 +66,7 @@ class Module(eqx.Module):
         ):
             if inspect.isfunction(method) and method.__annotations__.get("X") is Any:
                 setattr(cls, name, on_any_mesh(method))
+        bind_as_pytrees(cls)
         super().__init_subclass__(**kwargs)
 
     def __check_init__(self) -> None:
@@ -171,13 +167,13 @@ def as_parameter(name: str, value: Any, constraint: Constraint = REAL) -> Array:
         if array.dtype.kind in "OUSMmc":
             raise TypeError(f"{name} must be a real number or an array of them, not {value!r}.")
         array = array.astype(float_dtype())
-        if not np.all(holds := constraint.holds(array)):
+        if not (holds := constraint.holds(array)).all():
             found = f"has the entry {array[~holds][0]:g}" if array.ndim else f"is {array:g}"
             raise ValueError(f"{name} must be {constraint}, but {found}.")
     if constraint.max_ndim is not None and array.ndim > constraint.max_ndim:
         expected = "a scalar or a vector" if constraint.max_ndim else "a scalar"
         raise ValueError(f"{name} must be {expected}, but has shape {array.shape}.")
-    return jnp.asarray(array)
+    return on_device(array)
 
 
 def is_numeric(value: Any) -> bool:
