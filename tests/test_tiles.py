@@ -41,6 +41,22 @@ def test_many_tiles_each_way():
     jax.tree.map(close, tiled, dense)
 
 
+@pytest.mark.parametrize("m", [None, 3, 45])
+def test_a_matrix_filled_by_tiles_is_the_whole_one(m):
+    X, Y = normal(101, 13), m and normal(m, 13, seed=1)
+    weights = normal(101, m or 101, seed=2)
+
+    def matrix_and_gradients():
+        total = lambda k, X: (jnp.sum(weights * (K := k(X, Y))), K)
+        return jax.jit(jax.grad(total, (0, 1), has_aux=True))(kj.Matern(3.0, nu=0.5), X)
+
+    whole = matrix_and_gradients()
+    with platform.tuned(dataclasses.replace(platform.tuning(), sum_tile=4)):
+        gradients, K = matrix_and_gradients()
+    jax.tree.map(close, (gradients, K), whole)
+    assert m or (np.array_equal(K, K.T) and np.all(np.diag(K) == 1))
+
+
 def test_v_must_match_y():
     with pytest.raises(ValueError, match=r"v has shape \(3,\) but Y has shape \(4, 1\)"):
         kj.RBF().matvec(np.ones(3), np.ones(4), np.ones(3))
@@ -78,6 +94,9 @@ class TestMemory:
         step = jax.value_and_grad(lambda k, *data: jnp.sum(k.matvec(*data) ** 2), (0, 1, 2, 3))
         X, v = self.shape(200_003, d), self.shape(200_003)
         assert scratch_bytes(step, kernel, X, X, v) < 200e6
+
+    def test_a_matrix_needs_no_second_copy(self):
+        assert scratch_bytes(kj.RBF() + kj.Matern(), self.shape(10_007, 7)) < 20e6
 
     def test_variances_at_many_points(self):
         post = kj.GP(kj.RBF()).condition(normal(500, 2), normal(500))

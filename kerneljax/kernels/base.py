@@ -279,11 +279,8 @@ def _one_row(point: Any) -> Any:
 
 @jax.jit
 def _matrix(kernel: Kernel, X: PyTree, Y: PyTree | None) -> Array:
-    a = kernel.points(X)
-    if Y is not None:
-        return kernel.strict_tile(a, kernel.points(Y))
-    K = kernel.strict_tile(a, a, same=True)
-    return K / 2 + K.T / 2  # a matrix product is symmetric only to rounding
+    columns = None if Y is None else kernel.points(Y)
+    return tiles.dense(kernel.strict_tile, kernel.points(X), columns)
 
 
 @jax.jit(static_argnames="scalar")
