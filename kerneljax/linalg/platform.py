@@ -3,7 +3,9 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,7 +45,7 @@ _CPU = Tuning(
     tile=1024,
     sum_tile=512,
     factor_tiles=((384, 64), (700, 128), (2048, 288), (6000, 384), (float("inf"), 512)),
-    whole=96,
+    whole=128,
     panel=16,
     direct_features=4,
     rough_features=12,
@@ -86,12 +88,21 @@ def tuned(choices: Tuning) -> Iterator[None]:
 
 
 def device_bytes() -> int:
-    """The memory of the default device. For a CPU, the host's or its container's."""
+    """The memory of the default device. For a CPU, the host's, or any cap on the process."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
+    return _host_bytes()
+
+
+@functools.cache
+def _host_bytes() -> int:
     limits = [2**63]
-    if hasattr(os, "sysconf"):
+    if sys.platform != "win32":
+        import resource
+
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+        limits += [resource.getrlimit(cap)[0] for cap in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # of a container
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limit for limit in limits if limit > 0)
