@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
-from kerneljax.core.arrays import as_columns, dot, inner
+from kerneljax.core.arrays import as_columns, dot, inner, is_single
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
 from kerneljax.linalg import packed
@@ -49,21 +50,30 @@ class Triangle(Module):
         )
         return join(solution, len(B))
 
+    def _is_direct(self, B: Array) -> bool:
+        """A few solves with one tile go to BLAS, so that XLA can leave out its inverse."""
+        return len(B) == 1 and B.size < _THREADED_SOLVE and tuning().is_cpu
+
     @jax.jit
     def forward(self, B: Array) -> Array:
         """`L^-1 B`, for `B` split into tiles."""
+        if self._is_direct(B):
+            return solve_triangular(self.tiles[0], B[0], lower=True)[None]
 
         def substitute(i: Array, Z: Array) -> Array:
             rest = _loop(0, i, lambda k, R: R - dot(get(self.tiles, i, k), at(Z, k)), at(Z, i))
             L, D = get(self.tiles, i, i), at(self.inverses, i)
             first = dot(D, rest)
-            return put(Z, i, first + dot(D, rest - dot(L, first)))
+            refined = lambda: first + dot(D, rest - dot(L, first))  # noqa: E731
+            return put(Z, i, _refined_if_needed(L, D, first, refined))
 
         return _loop(0, len(B), substitute, B)
 
     @jax.jit
     def backward(self, B: Array) -> Array:
         """`L^-T B`. It works on the transpose of `B`, so that no tile needs transposing."""
+        if self._is_direct(B):
+            return solve_triangular(self.tiles[0], B[0], lower=True, trans="T")[None]
         T = len(B)
 
         def substitute(step: Array, Z: Array) -> Array:
@@ -71,7 +81,8 @@ class Triangle(Module):
             rest = _loop(i + 1, T, lambda k, R: R - dot(at(Z, k), get(self.tiles, k, i)), at(Z, i))
             L, D = get(self.tiles, i, i), at(self.inverses, i)
             first = dot(rest, D)
-            return put(Z, i, first + dot(rest - dot(first, L), D))
+            refined = lambda: first + dot(rest - dot(first, L), D)  # noqa: E731
+            return put(Z, i, _refined_if_needed(L, D, first, refined))
 
         return _loop(0, T, substitute, B.mT).mT
 
@@ -127,7 +138,7 @@ def factorize(tiles: Array) -> Triangle:
 
         corner = reduced(tiles, j)
         L, D = _factorize_tile(corner, alone=T == 1)
-        growth = jnp.max(jnp.diagonal(corner) * jnp.sum(D * D, axis=0))
+        growth = _growth(jnp.diagonal(corner), D)
 
         def below(i: Array, tiles: Array) -> Array:
             C = reduced(tiles, i)
@@ -140,6 +151,20 @@ def factorize(tiles: Array) -> Triangle:
 
     inverses = jnp.zeros_like(tiles, shape=(T, side, side))
     return Triangle(*_loop(0, T, column, (tiles, inverses)))
+
+
+def _growth(diagonal: Array, D: Array) -> Array:
+    """About the condition number of `L L^T`, given its diagonal and `D = L^-1`."""
+    return jnp.max(diagonal * jnp.sum(D * D, axis=0))
+
+
+def _refined_if_needed(L: Array, D: Array, first: Array, refined: Callable[[], Array]) -> Array:
+    """Refining a solve triples its cost. For a few vectors, that is less than a test costs."""
+    if first.size < 16 * len(L):
+        return refined()
+    # In float32, predictive variances need the last digits.
+    limit = _REFINE_ABOVE / (50 if is_single() else 1)
+    return lax.cond(_growth(jnp.sum(L * L, axis=1), D) > limit, refined, lambda: first)
 
 
 def _refine(X: Array, C: Array, L: Array, D: Array) -> Array:
@@ -174,6 +199,6 @@ def _factorize_panel(A: Array) -> tuple[Array, Array]:
 def invert_tile(L: Array) -> Array:
     """The inverse of a small lower triangle."""
     side, eye = len(L), jnp.eye(len(L), dtype=L.dtype)
-    solve = lambda rows: jax.scipy.linalg.solve_triangular(L, rows.T, lower=True).T  # noqa: E731
+    solve = lambda rows: solve_triangular(L, rows.T, lower=True).T  # noqa: E731
     most = max((_THREADED_SOLVE - 1) // side, 1)
     return map_blocks(solve, eye, most if tuning().is_cpu else side).T

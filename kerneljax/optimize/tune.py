@@ -19,7 +19,6 @@ from kerneljax.core.parameters import unconstrain
 from kerneljax.core.programs import Traced, trace
 from kerneljax.optimize.descent import Descent, Run, Theta
 from kerneljax.optimize.minimize import Result, conclude
-from kerneljax.optimize.steppers import choose
 
 # The scaled starts: a lengthscale, as a fraction of the inputs' spread, with a noise that is scaled
 # to the data too or is kept as given.
@@ -113,7 +112,7 @@ def tune(
     def decode(theta: Theta) -> Any:
         return space.decode(rebuild(theta))
 
-    def find_starts() -> tuple[Theta, list[Theta]]:
+    def find_starts() -> tuple[Theta, Theta | None]:
         def scaled(reach: Array, keep_noise: Array) -> Theta | None:
             start = space.scaled(rebuild(theta), reach, keep_noise)
             return None if start is None else unconstrain(space.encode(start))[0]
@@ -121,8 +120,7 @@ def tune(
         # Not vmap: a batched LAPACK call deadlocks if virtual CPU devices hold all the threads.
         choices = [jnp.array(values[: space.n_starts]) for values in (_REACHES, _KEEPS_NOISE)]
         starts = jax.lax.map(lambda x: scaled(*x), choices)
-        scaled_starts = [] if starts is None else [take(starts, i) for i in range(space.n_starts)]
-        return unconstrain(space.encode(rebuild(theta)))[0], scaled_starts
+        return unconstrain(space.encode(rebuild(theta)))[0], starts
 
     loss_key = key if is_random else None
     descent = Descent(
@@ -133,7 +131,8 @@ def tune(
         tol,
         loss_key,
     )
-    given, scaled = _call(trace(find_starts))
+    given, stacked = _call(trace(find_starts))
+    scaled = [] if stacked is None else [_take(stacked, i) for i in range(space.n_starts)]
 
     def outcome(theta: Theta) -> tuple[list[Array], Array | None]:
         return rebuild.trained(decode(theta)), space.floor(rebuild(theta))
@@ -176,6 +175,9 @@ def _takes_key(loss: Callable[..., Any]) -> bool:
     return "key" in inspect.signature(loss).parameters
 
 
+_take = jax.jit(take)
+
+
 @jax.jit
 def _call(function: Traced, *args: Any) -> Any:
     return function(*args)
@@ -189,7 +191,8 @@ def _lowest(first: Run, second: Run) -> Run:
         handicap = 100 * epsilon() * jnp.abs(run.loss) * (run.status > 0)
         return jnp.nan_to_num(run.loss + handicap, nan=jnp.inf)
 
-    return choose(score(second) < score(first), second, first)
+    # A select would have to compile a kernel for every leaf.
+    return jax.lax.cond(score(second) < score(first), lambda: second, lambda: first)
 
 
 @jax.jit

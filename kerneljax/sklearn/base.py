@@ -65,16 +65,24 @@ class Wrapper(BaseEstimator):
 
     def _check_parameters(self) -> None:
         self._validate_params()
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            if name in self._honoured.split() or not hasattr(self._namesake(), name):
-                continue
+        for name, default in self._unsupported().items():
             value = getattr(self, name)
             is_all_cores = name == "n_jobs" and value == -1  # which XLA uses anyway
-            if value != parameter.default and not is_all_cores:
+            if value != default and not is_all_cores:
                 raise ValueError(
                     f"kerneljax's {type(self).__name__} does not support {name}={value!r}. Leave "
-                    f"it at {parameter.default!r}."
+                    f"it at {default!r}."
                 )
+
+    @classmethod
+    @functools.cache
+    def _unsupported(cls) -> dict[str, Any]:
+        """The defaults of scikit-learn's parameters that are not honoured."""
+        return {
+            name: parameter.default
+            for name, parameter in inspect.signature(cls).parameters.items()
+            if name not in cls._honoured.split() and hasattr(cls._namesake(), name)
+        }
 
     @classmethod
     @functools.cache

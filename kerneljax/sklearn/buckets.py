@@ -15,8 +15,6 @@ _FEW_ROWS = 1024
 
 def bucket(n: int) -> int:
     """The rows that a fit on `n` is padded to. The step stays under 1/16 of a large n."""
-    if n <= 96:  # one tile of a factorisation, which is quick to compile
-        return 96
     step = max(_STEP, 1 << max(n.bit_length() - 5, 0))
     return n + -n % step
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from kerneljax.core.arrays import dot
+from kerneljax.core.arrays import dot, on_device
 from kerneljax.core.failure import NumericalError
 from kerneljax.core.inputs import as_rows
 from kerneljax.features.base import feature_map
@@ -214,12 +214,12 @@ class _Blocks:
             )
             for i in range(0, len(index), size)
         ]
-        self.stored = Stored((source.kernel, jax.device_put(blocks)))
+        self.stored = Stored((source.kernel, jax.tree.map(on_device, blocks)))
 
     def __call__(self, X: Any) -> np.ndarray:
         kernel, blocks = self.stored.tree
         shape = buckets.block_size(X.shape[0]), buckets.output_bucket(self.n_outputs)
-        zeros = jax.device_put(np.zeros(shape))
+        zeros = on_device(np.zeros(shape))
 
         def outputs(block: np.ndarray) -> Array:
             rows = as_rows(block)

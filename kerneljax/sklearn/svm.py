@@ -16,6 +16,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from kerneljax.core.arrays import on_device
 from kerneljax.core.failure import NumericalError, Status
 from kerneljax.core.fields import data
 from kerneljax.kernels.dot_product import Sigmoid
@@ -268,7 +269,7 @@ def _labels(index: np.ndarray, problem: Problem) -> Labels:
     """With the size of the largest pair of classes rounded to a bucket too."""
     counts, n = np.bincount(index), len(problem.mask)
     pair = buckets.bucket(int(np.sort(counts)[-2:].sum()))
-    padded = jnp.asarray(problem.padded(index.astype(np.int32) + 1) - 1)
+    padded = on_device(problem.padded(index.astype(np.int32) + 1) - 1)
     return Labels(padded, tuple(range(len(counts))), pair if 2 * pair <= n else n)
 
 
