@@ -29,6 +29,9 @@ BENCHMARKS = (
     "estimators",
     "devices",
     "eager",
+    "cold",
+    "growth",
+    "wide",
     "precision",
 )
 PACKAGES = ("jax", "torch", "tinygp", "gpjax", "gpytorch", "pykeops", "scikit-learn")

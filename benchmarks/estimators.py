@@ -12,7 +12,7 @@ from sklearn.base import is_classifier
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 
 import kerneljax.sklearn as ks
-from benchmarks.timing import duration, once, seconds
+from benchmarks.timing import duration, first_and_later, once, seconds
 
 SIZES = ("small", "medium", "large")
 # The rows at each size, and the parameters.
@@ -38,12 +38,6 @@ def use(model, X):
     return getattr(model, next(name for name in methods if hasattr(model, name)))(X)
 
 
-def times(function, *args):
-    """Of the first call and of later ones. What takes seconds is called only once more."""
-    first, _ = once(function, *args)
-    return first, *seconds(function, *args, budget=0.15, warm=False)
-
-
 def peer_time(function, *args):
     first, result = once(function, *args)
     return (first, result) if first > 0.5 else seconds(function, *args, budget=0.15, warm=False)
@@ -57,8 +51,8 @@ def compare(name, n, parameters):
     theirs = type(ours._namesake())(**parameters)
     y = y > 0 if is_classifier(ours) else y
     jax.clear_caches()
-    first_fit, fit, _ = times(ours.fit, X, y)
-    first_use, later_use, found = times(use, ours, new)
+    first_fit, fit, _ = first_and_later(ours.fit, X, y)
+    first_use, later_use, found = first_and_later(use, ours, new)
     their_fit, _ = peer_time(theirs.fit, X, y)
     their_use, expected = peer_time(use, theirs, new)
     error = np.abs(found - expected).max() / np.abs(expected).max()

@@ -13,7 +13,7 @@ def seconds(function, *args, budget=1.0, warm=True):
     """The median time of warm calls, repeated for `budget` seconds, and a result."""
     if warm:
         jax.block_until_ready(function(*args))
-    time.sleep(0.3)  # BLAS and OpenMP threads of the previous contestant spin for a while
+    time.sleep(0.15)  # BLAS and OpenMP threads of the previous contestant spin for a while
     times = []
     while sum(times) < budget or (len(times) < 3 and sum(times) < 4 * budget):
         start = time.perf_counter()
@@ -27,6 +27,12 @@ def once(function, *args):
     start = time.perf_counter()
     result = jax.block_until_ready(function(*args))
     return time.perf_counter() - start, result
+
+
+def first_and_later(function, *args):
+    """The times of the first call and of later ones, and a result. A slow call is repeated once."""
+    first, _ = once(function, *args)
+    return first, *seconds(function, *args, budget=0.08, warm=False)
 
 
 def scratch_bytes(function, *args):
