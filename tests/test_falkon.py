@@ -63,7 +63,7 @@ def test_float32_is_right_when_the_centres_are_nearly_dependent(penalty):
 
 def test_failure_is_reported():
     with pytest.raises(kj.NumericalError, match="Not converged after 2 steps"):
-        ridge(max_steps=2).fit(X, y)
+        ridge(max_steps=2).fit(X, Y, sample_weight=WEIGHTS, key=KEY)
     with pytest.raises(kj.NumericalError, match="too few rows"):
         ridge().fit(X, Y, sample_weight=0 * WEIGHTS, key=KEY)
     with pytest.raises(TypeError, match="SparseGP"):
@@ -113,3 +113,23 @@ def test_float32_refuses_a_smooth_kernel_only_if_the_penalty_is_tiny():
         fit(2e-5)
     with jax.enable_x64(True):
         close(single - 2, fit(0.2)(X) - 2, 1e-2)
+
+
+@pytest.mark.float32
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "m", "length"), [(400, 12, 2.0), (5000, 100, 1.0)])
+def test_float32_is_right_where_uniform_centres_would_be_crowded(n, m, length):
+    X, y = regression(n)
+    fit = lambda: kj.KernelRidge(kj.RBF(length), 0.2, solver=kj.Falkon(m)).fit(X, y)
+    single = np.asarray(fit()(X))
+    with jax.enable_x64(True):
+        close(single - 2, fit()(X) - 2, 1e-2)
+
+
+@pytest.mark.slow
+def test_crowded_centres_give_way_to_outlying_rows(tmp_path):
+    np.save(tmp_path / "x.npy", x := np.r_[np.linspace(0, 1, 500), 5, 9])
+    stored, model = np.load(tmp_path / "x.npy", mmap_mode="r"), ridge(n_centers=12, tol=None)
+    exact = model.replace(solver=kj.Cholesky()).fit(x, np.sin(x))
+    for rows in (x, stored):
+        close(model.fit(rows, np.sin(x))(x), exact(x), 1e-5)
