@@ -71,6 +71,19 @@ def test_crowded_inducing_points_are_right_in_float32():
             kj.SparseGP(1.7 * kj.RBF(0.8), Z, 1e-7).condition(x, np.sin(x))
 
 
+@pytest.mark.float32
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [kj.SparseGP, lambda k, Z, noise: kj.VariationalGP(k, Z, kj.Gaussian(noise))]
+)
+def test_jitter_that_rivals_the_noise_is_refused_unless_the_fit_is_exact(make):
+    X, y = regression(400)
+    gp = make(1e4 * kj.RBF(50.0), X[:12], 0.2)
+    with pytest.raises(kj.NumericalError, match="jax_enable_x64"):
+        gp.condition(X, y)
+    close(gp.condition(X, X @ [3, 4])(NEW), NEW @ [3, 4], 1e-2)
+
+
 def test_default_inducing_points_beat_evenly_spaced_rows():
     x = np.r_[np.linspace(0, 1, 280), np.linspace(5, 30, 20)]
     bounds = [kj.SparseGP(kj.RBF(1.3), Z, 0.05).elbo(x, np.sin(x)) for Z in (30, x[::10])]

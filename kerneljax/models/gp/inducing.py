@@ -8,14 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import weighted_mean, weighted_variance
+from kerneljax.core.arrays import as_columns, dot, epsilon, weighted_mean, weighted_variance
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.module import Fixed, Module
 from kerneljax.features.landmarks import choose
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.discrete import Categorical
-from kerneljax.models.gp.mean import captured, check_mean
+from kerneljax.linalg.cholesky import TRUSTED_ERROR
+from kerneljax.linalg.gram import stream
+from kerneljax.linalg.roots import Root
+from kerneljax.models.gp.mean import captured, check_mean, mean_at
+
+# The share of the targets, in root mean square, that a fit may leave out and still count as exact.
+_NEGLIGIBLE = 2e-2
 
 
 class InducingModel(Module):
@@ -84,6 +90,31 @@ class InducingModel(Module):
         if kernel is self.kernel and mean is self.mean:
             return self
         return self.replace(kernel=kernel, mean=mean)
+
+
+def is_unharmed_by_jitter(
+    gp: InducingModel, prior: Root, weights: Array, noise: Array, rows: tuple
+) -> Array:
+    """Whether the jitter on the inducing points leaves the mean with these `weights` as it is.
+
+    It acts as noise on their values. That matters where Cholesky too would refuse, at a noise below
+    the kernel's rounding, unless the mean leaves next to nothing of the targets unexplained.
+    """
+    gp, prior, weights, noise, rows = jax.lax.stop_gradient((gp, prior, weights, noise, rows))
+
+    def add(block: tuple, counts: Array) -> Array:
+        X, y, mask = block
+        y = as_columns(y - mean_at(gp.mean, X, y.shape[1:]))
+        counts = counts if mask is None else counts * mask
+        K = gp.kernel.strict_tile(gp.kernel.points(X), gp.kernel.points(gp.inducing))
+        return dot(counts, jnp.stack([y - dot(K, as_columns(weights)), y]) ** 2)
+
+    def explains_all() -> Array:
+        left, whole = stream(add, rows)
+        return jnp.all(left <= _NEGLIGIBLE**2 * whole)
+
+    is_coarse = epsilon() * jnp.mean(jnp.diagonal(prior.matrix)) > TRUSTED_ERROR * jnp.mean(noise)
+    return jax.lax.cond((prior.shift > 0) & is_coarse, explains_all, lambda: jnp.asarray(True))
 
 
 def in_data_units(model: InducingModel, X: PyTree, weights: Array, *, back: bool) -> Any:

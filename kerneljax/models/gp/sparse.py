@@ -18,7 +18,7 @@ from kerneljax.linalg.gram import Basis, stream
 from kerneljax.linalg.jitter import solver_ladder
 from kerneljax.linalg.roots import Root, as_inverse_root, inverse_root
 from kerneljax.models.expansion import KernelExpansion
-from kerneljax.models.gp.inducing import InducingModel, in_data_units
+from kerneljax.models.gp.inducing import InducingModel, in_data_units, is_unharmed_by_jitter
 from kerneljax.models.gp.mean import mean_at
 from kerneljax.models.gp.posterior import Posterior
 from kerneljax.models.gp.posteriors import InducingPosterior
@@ -150,6 +150,9 @@ def _condition(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> Posteri
     prior, posterior, mean, _, info, _ = _collapse(gp, X, y, mask)
     root, whitener = posterior.inverse.T, prior.inverse[:, np.argsort(_scattered(gp.n_inducing))]
     weights = dot(whitener.T, mean).reshape(len(root), *y.shape[1:])
+    if is_single():
+        is_unharmed = is_unharmed_by_jitter(gp, prior, weights, gp.noise_variance, (X, y, mask))
+        info = info.require(is_unharmed, Status.ILL_CONDITIONED)
     weights, root = info.guard((weights, root[None]))
     expansion = KernelExpansion(gp.kernel, gp.inducing, weights, info=info)
     return InducingPosterior(expansion, gp.mean, gp.noise_variance, whitener, root, prior.shift)

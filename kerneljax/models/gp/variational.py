@@ -29,7 +29,7 @@ from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.linalg.roots import Root, triangular_dot
 from kerneljax.models.classifier import largest
 from kerneljax.models.expansion import KernelExpansion
-from kerneljax.models.gp.inducing import InducingModel, in_data_units
+from kerneljax.models.gp.inducing import InducingModel, in_data_units, is_unharmed_by_jitter
 from kerneljax.models.gp.mean import captured, mean_at
 from kerneljax.models.gp.natural import MEAN, ROOT, Belief, natural_gradients, optimum
 from kerneljax.models.gp.posteriors import InducingPosterior, marginal_variances
@@ -314,6 +314,10 @@ def _best_q(
     losses = _objective(*arguments), _objective(*jax.lax.stop_gradient(arguments))
     q, info = optimum(*losses, gp._q, tidy, tol, max_steps)
     report = info.replace(code=prior.info.code, jitter=prior.info.jitter)
+    if is_single() and isinstance(gp.likelihood, Gaussian):
+        weights, noise = dot(q.mean, prior.inverse).T, gp.likelihood.noise_variance
+        is_unharmed = is_unharmed_by_jitter(gp, prior, weights, noise, (X, y, mask))
+        report = report.require(is_unharmed, Status.ILL_CONDITIONED)
     info = report.require(info.ok, info.code)
     return info.guard(q), info
 
