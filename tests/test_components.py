@@ -151,6 +151,18 @@ def test_linear_cca_is_the_classical_one():
 
 
 @pytest.mark.float32
+@pytest.mark.slow
+@pytest.mark.parametrize("deviation", [10, 1e4])
+def test_linear_cca_in_float32_takes_any_units(deviation):
+    Y = X[:, :2] @ [[1, 2], [0, 1]] + 2 * normal(60, 2, seed=3)
+    Qx, Qy = (np.linalg.qr(view - view.mean(axis=0))[0] for view in (X, Y))
+    U, correlations, _ = np.linalg.svd(Qx.T @ Qy, full_matrices=False)
+    cca = kj.KernelCCA(kj.Linear(), kj.Linear(), 3).fit(deviation * (X + 5), deviation * Y)
+    close(cca.correlations, np.r_[correlations, 0], 1e-3)
+    close_up_to_signs(cca.x(deviation * (X + 5))[:, :2], Qx @ U * 60**0.5, 1e-3)
+
+
+@pytest.mark.float32
 @pytest.mark.parametrize("on_features", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_cca_is_the_singular_values_of_two_smoothers(on_features):
     y, H = X[:, 0] ** 2 + normal(60, seed=3), np.eye(60) - 1 / 60

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot
+from kerneljax.core.arrays import as_columns, dot
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows
 from kerneljax.core.module import Module
@@ -77,6 +77,13 @@ class FeatureMap(Module):
         """`phi(X) @ weights` on checked inputs, without storing the features."""
         transform = self.bind()
         return map_rows(lambda block: dot(transform(block), weights), X, tuning().tile)
+
+
+class Coordinates(FeatureMap):
+    """The inputs themselves."""
+
+    def transform(self, X: Array) -> Array:
+        return as_columns(X)
 
 
 class KernelFeatures(FeatureMap):

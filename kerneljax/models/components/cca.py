@@ -6,13 +6,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, safe_divide, safe_sqrt, weighted_mean
+from kerneljax.core.arrays import (
+    dot,
+    epsilon,
+    float_dtype,
+    n_rows,
+    safe_divide,
+    safe_sqrt,
+    weighted_mean,
+)
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import as_rows, check_count, shape_of
 from kerneljax.core.module import Module
-from kerneljax.features.base import FeatureMap, feature_map
+from kerneljax.features.base import Coordinates, FeatureMap, feature_map
 from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.dot_product import Linear
 from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
 from kerneljax.linalg.roots import inverse_root
@@ -30,7 +39,7 @@ class KernelCCA(Module):
     With the centred kernel matrices and $R = K (K + \\text{penalty})^{-1}$, the correlations are
     the singular values of $R_x R_y$: the regularisation of Bach and Jordan. Without a penalty, a
     flexible kernel would correlate anything perfectly. A view takes O(n^3) time and O(n^2) memory,
-    or O(n D^2) and O(n D) with a map to D features as its kernel.
+    or O(n D^2) and O(n D) with a map to D features as its kernel, which `Linear` counts as.
 
     >>> x = np.linspace(-2, 2, 50)
     >>> cca = kj.KernelCCA(kj.RBF(), kj.RBF(), n_components=1, penalty=0.1).fit(x, x**2)
@@ -95,6 +104,9 @@ class _View:
     """Ridge regression with an intercept on one view, factorised once."""
 
     def __init__(self, model: KernelCCA, kernel: Kernel, X: PyTree, kept: Array) -> None:
+        if isinstance(kernel, Linear) and isinstance(X, jax.Array) and X[0].size <= len(X):
+            # Its matrix would be mostly null, and rounding there would pass for correlation.
+            kernel = Coordinates().as_kernel()
         if feature_map(kernel) is None:
             model.solver.reserve("KernelCCA", len(kept), 8, "Use kj.nystrom_features as kernels.")
         self.K, self.kept, self.penalty = KernelMatrix.of(kernel, X, 0), kept, model.penalty
@@ -137,7 +149,7 @@ class _View:
 
 @jax.jit
 def _fit(model: KernelCCA, X: PyTree, Y: PyTree, mask: Array | None) -> CanonicalVariates:
-    n = len(jax.tree.leaves(X)[0])
+    n = n_rows(X)
     kept = jnp.ones(n, float_dtype()) if mask is None else mask.astype(float_dtype())
     x, y = _View(model, model.kernel_x, X, kept), _View(model, model.kernel_y, Y, kept)
 

@@ -15,7 +15,7 @@ from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
-from kerneljax.features.base import FeatureMap
+from kerneljax.features.base import Coordinates
 from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.eigen import Eigenpairs, EigenSolver, Lanczos, check_eigen_solver, orientation
 from kerneljax.models.components.kmeans import Clusters, KernelKMeans, fit_clusters, nearest_centre
@@ -174,13 +174,6 @@ class SpectralClusters(Module):
     def predict(self, X: Any) -> Array:
         """The clusters of any points, or -1 after a failed fit. Traceable."""
         return nearest_centre(self.clusters.sizes, outputs(self.clusters.function, self.graph(X)))
-
-
-class Coordinates(FeatureMap):
-    """The inputs themselves."""
-
-    def transform(self, X: Array) -> Array:
-        return X
 
 
 def _walk(
