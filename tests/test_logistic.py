@@ -15,7 +15,9 @@ LOGISTIC = lambda C=2.5, **options: kj.KernelLogistic(kj.Linear(), C, **options)
 
 
 def linear(X, y, weights=None, C=2.5, **options):
-    return LogisticRegression(C=C, solver="newton-cg", tol=1e-12, **options).fit(X, y, weights)
+    # scikit-learn 1.10 deprecates C for its reciprocal.
+    options |= {"alpha": 1 / C} if hasattr(LogisticRegression(), "alpha") else {"C": C}
+    return LogisticRegression(solver="newton-cg", tol=1e-12, **options).fit(X, y, weights)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -78,6 +80,25 @@ def test_linear_kernel_is_the_perceptron(classes):
         model = kj.KernelPerceptron(kj.Linear(), epochs=7, averaged=averaged)
         f = model.fit(rows, labels, sample_weight=weights, mask=mask)
         close(f(NEW), peer.fit(X, y, sample_weight=WEIGHTS).decision_function(NEW))
+
+
+@pytest.mark.slow
+def test_a_faint_kernel_decides_the_perceptrons_ties_in_float32_too():
+    X, y = labelled(2)
+    fit = lambda: kj.KernelPerceptron(kj.RBF(0.25)).fit(X, y).weights
+    double = np.asarray(fit())
+    with jax.enable_x64(False):
+        close(fit(), double, 1e-5)
+
+
+@pytest.mark.slow
+def test_tune_finds_the_lengthscale_of_a_ring_in_any_units():
+    X = 3e4 * normal(60, 2)
+    y = np.linalg.norm(X, axis=1) > 3.5e4
+    result = kj.tune(kj.KernelLogistic(kj.RBF()), X, y)
+    assert result.info.ok
+    assert result.loss < 0.3 * np.log(2)
+    assert (result.params.fit(X, y).predict([[0, 0], [5e4, 0]]) == [False, True]).all()
 
 
 def test_perceptron_separates_what_no_line_does():

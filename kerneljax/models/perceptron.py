@@ -107,14 +107,17 @@ def _count_mistakes(
         return epoch, jnp.argmax(jnp.where(wraps, wrong(f), later))
 
     def correct(state: tuple) -> tuple:
-        f, last, mean, epoch, row = state
-        f += steps[row] * (kernel.strict_tile(points, take(points, row[None]))[:, 0] + 1)
-        remaining = 1 - (epoch + progress[row]) / epochs
-        return f, last.at[row].add(1), mean.at[row].add(remaining), *next_mistake(f, epoch, row)
+        # The bias is kept apart: it is often zero, and would round away a faint kernel's sign.
+        f, bias, last, mean, epoch, row = state
+        f += steps[row] * kernel.strict_tile(points, take(points, row[None]))[:, 0]
+        bias, remaining = bias + steps[row], 1 - (epoch + progress[row]) / epochs
+        counts = last.at[row].add(1), mean.at[row].add(remaining)
+        return f, bias, *counts, *next_mistake(f + bias, epoch, row)
 
     zeros = jnp.zeros_like(steps)
-    state = zeros, zeros, zeros, *next_mistake(zeros, jnp.zeros((), int), jnp.array(-1))
-    f, last, mean, _, _ = lax.while_loop(lambda state: state[3] < epochs, correct, state)
+    state = zeros, zeros[0], zeros, zeros, *next_mistake(zeros, jnp.zeros((), int), jnp.array(-1))
+    f, bias, last, mean, _, _ = lax.while_loop(lambda state: state[4] < epochs, correct, state)
+    f += bias
     rounding = epsilon() * jnp.linalg.norm(last * steps * (kernel.diagonal(points) + 1))
     typical = jnp.max(jnp.abs(f), where=takes_part, initial=0)
     info = (
