@@ -60,12 +60,13 @@ from kerneljax.optimize.grid import GridSearch, grid_search
 from kerneljax.optimize.minimize import Result, minimize
 from kerneljax.optimize.tune import tune
 from kerneljax.stats.hsic import alignment, cka, dhsic, hsic
+from kerneljax.stats.independence import hsic_test
 from kerneljax.stats.ksd import ksd, ksd_test
 from kerneljax.stats.mmd import feature_mmd2, mmd2
-from kerneljax.stats.permutation_tests import hsic_test, mmd_test
 from kerneljax.stats.power import mmd2_variance, mmd_power
 from kerneljax.stats.selection import hsic_select
 from kerneljax.stats.significance import TestResult
+from kerneljax.stats.two_sample import mmd_test
 
 if TYPE_CHECKING:
     from kerneljax.deferred import *  # noqa: F403

@@ -1,63 +1,18 @@
-"""The kernels that a test uses when it is given none, and evaluating several kernels at once."""
+"""The kernels that a test uses when it is given none."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, robust_moments, safe_divide, weighted_mean
-from kerneljax.core.inputs import Rows
-from kerneljax.kernels.admission import admit
+from kerneljax.core.arrays import robust_moments, safe_divide
 from kerneljax.kernels.algebra import Sum
-from kerneljax.kernels.base import check_kernel_type
 from kerneljax.kernels.distance import distance_quantiles
-from kerneljax.kernels.pairs import AllPairs, Points, as_vectors
+from kerneljax.kernels.pairs import as_vectors
 from kerneljax.kernels.stationary import RBF
-from kerneljax.linalg.ring import tile_sums
 from kerneljax.stats.resampling import subsets
-from kerneljax.stats.samples import Sample, off_diagonal
+from kerneljax.stats.samples import Sample
 
+# The most rows whose distances are measured.
 _SAMPLE = 400
-
-
-def as_family(kernels: Any, *inputs: Rows) -> Sum | None:
-    """One kernel or a list of them as the parts of a `Sum`, which share their distances."""
-    if kernels is None:
-        if not isinstance(inputs[0].values, jax.Array):
-            raise TypeError(
-                f"A kernel can only be chosen for an array. Pass one for {inputs[0].name}."
-            )
-        return None
-    parts = kernels if isinstance(kernels, list | tuple) else [kernels]
-    for part in parts or [kernels]:
-        check_kernel_type(part)
-    return admit(Sum(*parts), *inputs)
-
-
-def family_tiles(family: Sum, a: Points, b: Points, same: Any = False) -> list[Array]:
-    pairs = AllPairs(a, b, family.needs(), False, same)
-    return [kernel.evaluate(pairs.part(i)) for i, kernel in enumerate(family.parts)]
-
-
-def family_diagonals(family: Sum, points: Points, weights: Array) -> Array:
-    """The mean of `k(x, x)` for each kernel."""
-    parts = zip(family.parts, points.prepared, strict=True)
-    diagonals = [kernel.diagonal(Points(points.inputs, own)) for kernel, own in parts]
-    return weighted_mean(jnp.stack(diagonals, axis=1), weights)
-
-
-def _magnitude(
-    shifted: tuple[Sum, Array], a: Points, u: Array, b: Points, v: Array, same: Any
-) -> Array:
-    tiles = zip(family_tiles(shifted[0], a, b, same), shifted[1], strict=True)
-    return jnp.stack([dot(u, dot(off_diagonal(jnp.abs(K - shift), same), v)) for K, shift in tiles])
-
-
-def family_magnitudes(family: Sum, shifts: Array, points: Points, kept: Array) -> Array:
-    """The mean of `|k - shift|` over distinct pairs, for each kernel: what a test adds up."""
-    shifted, side = jax.lax.stop_gradient(((family, shifts), (points, kept / kept.sum())))
-    return tile_sums(_magnitude, shifted, side)
 
 
 def standardized(sample: Sample) -> tuple[Sample, Array]:

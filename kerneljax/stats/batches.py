@@ -80,6 +80,7 @@ def _is_setting(argument: Any) -> bool:
 
 
 def _batch_axes(axis_name: AxisName, rows: Any, others: Any) -> Axes:
+    """The mesh axes over which the batch is split: as named, or else as the rows show."""
     manual = get_abstract_mesh().manual_axes
     if axis_name is not None:
         axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)

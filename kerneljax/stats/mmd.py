@@ -1,7 +1,7 @@
 """The maximum mean discrepancy."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,20 @@ from kerneljax.core.mesh import Axes
 from kerneljax.core.module import Module
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.stats.batches import AxisName, never_pooled, of_one_kernel, over_global_batch
-from kerneljax.stats.samples import (
-    Sample,
-    check_estimator,
-    distinct_shares,
-    distinct_sum,
+from kerneljax.stats.rounding import (
     is_one_point,
     judged,
-    mean_within,
     recentred,
     survives_rounding,
-    two_samples,
     typical_value,
 )
+from kerneljax.stats.samples import Sample, check_estimator, fewest_rows, two_samples
+from kerneljax.stats.sums import distinct_shares, distinct_sum, mean_within
 
 
 @over_global_batch(("X", "weights_x", "mask_x"), ("Y", "weights_y", "mask_y"))
@@ -64,47 +61,71 @@ def mmd2(
     """
     check_kernel_type(kernel)
     check_estimator(estimator, "linear")
-    least = 1 if estimator == "biased" else 2
-    rows, samples = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, least)
+    rows, samples = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, fewest_rows(estimator))
     value, info = _mmd2(admit(kernel, *rows), *samples, estimator, axis_name or ())
     return info.deliver_number(value, return_info)
+
+
+class _Means(NamedTuple):
+    """Means of `k - shift`, each the sum of two, so that the squared MMD is `within - between`.
+
+    Attributes:
+        within: over pairs from `X`, plus over pairs from `Y`.
+        between: twice that over pairs of one point from each.
+        own: that of `k(x, x)` plus that of `k(y, y)`, with no shift.
+    """
+
+    within: Array
+    between: Array
+    own: Array
+    shift: Array | float = 0.0
 
 
 @jax.jit(static_argnames=("estimator", "axes"))
 def _mmd2(kernel: Kernel, x: Sample, y: Sample, estimator: str, axes: Axes) -> tuple[Array, Info]:
     x, y = recentred(kernel, [x, y])
     if estimator == "linear":
-        shift, (within, between, own) = 0, _linear_means(kernel, x, y)
+        means = _linear_means(kernel, x, y)
     else:
-        sides = [(kernel.points(sample.values), sample.shares()) for sample in (x, y)]
-        shift, unbiased = typical_value(kernel, sides[0][0], sides[1][0]), estimator == "unbiased"
-        (xx, own_x), (yy, own_y) = (
-            mean_within(kernel, shift, *side, unbiased, axes) for side in sides
-        )
-        within, own = xx + yy, own_x + own_y
-        between = 2 * tile_sum(distinct_sum, (kernel, shift), *sides, axes=axes)
-    value, fewest = within - between, jnp.minimum(x.count(), y.count())
-    is_resolved = survives_rounding(own, between + 2 * shift, fewest, value) | is_one_point(
-        x.values, y.values
-    )
+        means = _quadratic_means(kernel, x, y, estimator == "unbiased", axes)
+    value, fewest = means.within - means.between, jnp.minimum(x.count(), y.count())
+    is_resolved = survives_rounding(means.own, means.between + 2 * means.shift, fewest, value)
+    is_resolved |= is_one_point(x.values, y.values)
     value = not_below_zero(value) if estimator == "biased" else value
-    return of_one_kernel(
-        kernel, axes, *judged(value, fewest > (estimator != "biased"), is_resolved)
-    )
+    value, info = judged(value, fewest >= fewest_rows(estimator), is_resolved)
+    return of_one_kernel(kernel, axes, value, info)
 
 
-def _linear_means(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Array, Array]:
-    """The means within and between the samples over consecutive rows, and of `k(x, x)`."""
+def _quadratic_means(kernel: Kernel, x: Sample, y: Sample, unbiased: bool, axes: Axes) -> _Means:
+    """Over all pairs."""
+    a, b, u, v = kernel.points(x.values), kernel.points(y.values), x.shares(), y.shares()
+    shift = typical_value(kernel, a, b)
+    xx, own_x = mean_within(kernel, shift, a, u, unbiased, axes)
+    yy, own_y = mean_within(kernel, shift, b, v, unbiased, axes)
+    xy = tile_sum(distinct_sum, (kernel, shift), (a, u), (b, v), axes=axes)
+    return _Means(xx + yy, 2 * xy, own_x + own_y, shift)
+
+
+def _linear_means(kernel: Kernel, x: Sample, y: Sample) -> _Means:
+    """Over pairs of an even row and the odd one after it."""
     n = min(n_rows(x.values), n_rows(y.values)) // 2
-    used = jnp.arange(n) < jnp.minimum(x.count(), y.count()) // 2
-    sides = [(kernel.points(s.values), s.mass()) for s in (x.compacted(), y.compacted())]
-    (x0, x1), (y0, y1) = ([take(side, slice(i, 2 * n, 2)) for i in (0, 1)] for side in sides)
+    is_used = jnp.arange(n) < jnp.minimum(x.count(), y.count()) // 2
 
-    def mean(a: PyTree, b: PyTree) -> Array:
-        weights = used * a[1] * b[1]
-        return jnp.sum(weights * kernel.diagonal(a[0], b[0])) / weights.sum()
+    def even_and_odd(sample: Sample) -> list[tuple[Points, Array]]:
+        rows = kernel.points(sample.values), sample.mass()
+        return [take(rows, slice(first, 2 * n, 2)) for first in (0, 1)]
 
-    return mean(x0, x1) + mean(y0, y1), mean(x0, y1) + mean(x1, y0), mean(x0, x0) + mean(y0, y0)
+    def mean(left: tuple[Points, Array], right: tuple[Points, Array]) -> Array:
+        (a, u), (b, v) = left, right
+        weights = is_used * u * v
+        return jnp.sum(weights * kernel.diagonal(a, b)) / weights.sum()
+
+    (x0, x1), (y0, y1) = even_and_odd(x.compacted()), even_and_odd(y.compacted())
+    return _Means(
+        within=mean(x0, x1) + mean(y0, y1),
+        between=mean(x0, y1) + mean(x1, y0),
+        own=mean(x0, x0) + mean(y0, y0),
+    )
 
 
 @never_pooled
@@ -129,10 +150,9 @@ def feature_mmd2(
     1.0
     """
     check_estimator(estimator)
-    unbiased = estimator == "unbiased"
-    _, (x, y) = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, 1 + unbiased)
+    _, (x, y) = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y, fewest_rows(estimator))
     phi = capture(_Features(features), lambda phi: [phi(take(s.values, slice(1))) for s in (x, y)])
-    value, info = _feature_mmd2(phi, x, y, unbiased)
+    value, info = _feature_mmd2(phi, x, y, estimator)
     return info.deliver_number(value, return_info)
 
 
@@ -145,24 +165,25 @@ class _Features(Module):
         return as_columns(jnp.asarray(each, float_dtype()))
 
 
-@jax.jit(static_argnames="unbiased")
-def _feature_mmd2(phi: _Features, x: Sample, y: Sample, unbiased: bool) -> tuple[Array, Info]:
+@jax.jit(static_argnames="estimator")
+def _feature_mmd2(phi: _Features, x: Sample, y: Sample, estimator: str) -> tuple[Array, Info]:
     def moments(sample: Sample) -> tuple[Array, Any]:
-        """The mean, and the variance of that mean."""
+        """The mean features, and their variance, by which a squared distance is too large."""
         shares = sample.shares()
 
         def mean_of(function: Callable[[Array], Array]) -> Array:
             def add(block: tuple, counts: Array) -> Array:
-                return dot(block[1] * counts, function(phi(block[0])))
+                rows, weights = block
+                return dot(weights * counts, function(phi(rows)))
 
             return stream(add, (sample.values, shares))
 
         mean = mean_of(lambda features: features)
-        if not unbiased:
+        if estimator == "biased":
             return mean, 0
         squares = mean_of(lambda features: jnp.sum((features - mean) ** 2, axis=1))
         return mean, squares * jnp.sum(shares**2) / distinct_shares(shares).sum()
 
     (mean_x, bias_x), (mean_y, bias_y) = moments(x), moments(y)
     value = jnp.sum((mean_x - mean_y) ** 2) - bias_x - bias_y
-    return judged(value, jnp.minimum(x.count(), y.count()) > unbiased)
+    return judged(value, jnp.minimum(x.count(), y.count()) >= fewest_rows(estimator))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, weighted_mean, weighted_variance
+from kerneljax.core.arrays import weighted_mean, weighted_variance
 from kerneljax.core.failure import Info
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
@@ -14,16 +14,9 @@ from kerneljax.kernels.pairs import Points
 from kerneljax.linalg import tiles
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.stats.batches import never_pooled
-from kerneljax.stats.samples import (
-    Sample,
-    is_one_point,
-    judged,
-    off_diagonal,
-    recentred,
-    row_sums,
-    survives_rounding,
-    two_samples,
-)
+from kerneljax.stats.rounding import is_one_point, judged, recentred, survives_rounding
+from kerneljax.stats.samples import Sample, two_samples
+from kerneljax.stats.sums import distinct_form, row_sums
 
 
 @never_pooled
@@ -63,7 +56,8 @@ def mmd_power(
     """`mmd2 / sqrt(mmd2_variance + regularization / n)`, which grows with the power of `mmd_test`.
 
     Maximise it over the kernel on one part of the data, and test on the rest: a kernel chosen on
-    the data that it tests gives p-values that are too small.
+    the data that it tests gives p-values that are too small. Here n is the size of the smaller
+    sample. It costs what `mmd2_variance` does.
 
     >>> X, Y = np.random.default_rng(0).normal(size=(2, 200))
     >>> bool(kj.mmd_power(kj.RBF(1.0), X, 2 * Y) > kj.mmd_power(kj.RBF(0.01), X, 2 * Y))
@@ -82,9 +76,10 @@ def _moments_checked(
 
 
 def _centred_squares(kernel: Kernel, a: Points, u: Any, b: Points, v: Any, same: Any) -> Array:
+    """A term: the sum of the squares of a centred matrix. Each weight comes with an offset."""
     (u, row_offsets), (v, column_offsets) = u, v
     centred = kernel.tile(a, b, same) - row_offsets[:, None] - column_offsets
-    return dot(u, dot(off_diagonal(centred**2, same), v))
+    return distinct_form(u, centred**2, v, same)
 
 
 @jax.jit
@@ -94,7 +89,8 @@ def _moments(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Info]:
     a, b = kernel.points(x.values), kernel.points(y.values)
     u, v, n, m = x.mass(), y.mass(), x.total(), y.total()
     # Each point's mean similarity to the others of its own sample, and to the other sample.
-    xx, yy = row_sums(kernel, a, u, True) / (n - 1), row_sums(kernel, b, v, True) / (m - 1)
+    xx = row_sums(kernel, a, u, distinct=True) / (n - 1)
+    yy = row_sums(kernel, b, v, distinct=True) / (m - 1)
     xy, yx = tiles.matvec(kernel.tile, a, b, v) / m, tiles.matvec(kernel.tile, b, a, u) / n
     value = weighted_mean(xx - xy, u) + weighted_mean(yy - yx, v)
 
@@ -106,7 +102,7 @@ def _moments(kernel: Kernel, x: Sample, y: Sample) -> tuple[Array, Info]:
         + 2 * tile_sum(_centred_squares, kernel, side(b, v, yy)) / (m * (m - 1.0)) ** 2
         + 4 * tile_sum(_centred_squares, kernel, side(a, u, xy), side(b, v, yx)) / (n * m) ** 2
     )
-    # The estimated witness is noisy, by twice the second-order term.
+    # Noise in the estimated witness inflates its variance, by twice the second-order term.
     first_order = 4 * weighted_variance(xx - xy, u) / n + 4 * weighted_variance(yy - yx, v) / m
     variance = jnp.maximum(first_order - 2 * second_order, 0) + second_order
     own, fewest = weighted_mean(kernel.diagonal(a), u), jnp.minimum(n, m)

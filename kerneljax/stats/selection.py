@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from kerneljax.core.failure import Info
-from kerneljax.core.inputs import check_cast_against, check_count
+from kerneljax.core.inputs import Rows, check_cast_against, check_count
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.distance import distance_quantiles
@@ -15,6 +15,7 @@ from kerneljax.kernels.pairs import as_vectors
 from kerneljax.kernels.stationary import RBF
 from kerneljax.stats.bandwidths import standardized
 from kerneljax.stats.batches import never_pooled
+from kerneljax.stats.families import check_choosable
 from kerneljax.stats.hsic import compute_hsic
 from kerneljax.stats.samples import Sample, paired
 
@@ -33,9 +34,10 @@ def hsic_select(
     """The indices of the `n_features` columns of `X` on which `y` depends most, best first.
 
     This is backward elimination (Song et al. 2012), which finds features that matter only
-    together: each round drops the fifth whose removal leaves the largest HSIC. That is about 5 d
-    evaluations. `kernel_x` sees the remaining features standardised and scaled to a total variance
-    of one, and the others as zeros. `None` is an RBF that suits the data.
+    together: each round drops the fifth whose removal leaves the largest HSIC. For `X` of shape
+    `(n, d)` that is about 5 d evaluations, of O(n^2) each. `kernel_x` sees the remaining features
+    standardised and scaled to a total variance of one, and the others as zeros. `None` is an RBF
+    that suits the data.
 
     >>> X = np.random.default_rng(0).normal(size=(200, 6))
     >>> sorted(kj.hsic_select(None, None, X, X[:, 1] * X[:, 4], 2).tolist())
@@ -44,17 +46,22 @@ def hsic_select(
     inputs, samples = paired({"X": X, "y": y}, mask, least=4)
     if check_count(n_features, "n_features") > (d := as_vectors(samples[0].values).shape[1]):
         raise ValueError(f"n_features is {n_features} but X has {d} features.")
-    for rows in inputs if kernel_y is None else inputs[:1]:
-        check_cast_against(rows)
-    kernels: list[Any] = [RBF(0.7) if kernel_x is None else kernel_x, kernel_y]
-    for i, rows in enumerate(
-        [inputs[0]._replace(values=as_vectors(inputs[0].values), rounding=None), inputs[1]]
-    ):
-        if kernels[i] is not None:
-            check_kernel_type(kernels[i])
-            kernels[i] = admit(kernels[i], rows)
-    chosen, info = _select(*kernels, *samples, n_features)
+    rows_x, rows_y = inputs
+    check_cast_against(rows_x)
+    # This kernel sees standardised vectors, and so not the rounding of X as it was given.
+    rows_x = rows_x._replace(values=as_vectors(rows_x.values), rounding=None)
+    kernel_x = _admitted(RBF(0.7) if kernel_x is None else kernel_x, rows_x)
+    if kernel_y is None:
+        check_choosable(rows_y)
+    else:
+        kernel_y = _admitted(kernel_y, rows_y)
+    chosen, info = _select(kernel_x, kernel_y, *samples, n_features)
     return info.deliver_number(chosen, return_info)
+
+
+def _admitted(kernel: Kernel, rows: Rows) -> Kernel:
+    check_kernel_type(kernel)
+    return admit(kernel, rows)
 
 
 @jax.jit(static_argnames="n_features")
@@ -71,17 +78,19 @@ def _select(
         sizes.append(max(n_features, sizes[-1] - max(1, sizes[-1] // 5)))
 
     def eliminate(state: tuple[Array, Info], size: Array) -> tuple[tuple[Array, Info], None]:
+        """Sort the first `size` features of `order`, those whose removal costs most first."""
         order, info = state
         is_active = jnp.argsort(order) < size
 
         def without(i: Array, state: tuple[Array, Info]) -> tuple[Array, Info]:
+            remaining, info = state
             scale = is_active.at[order[i]].set(False) / jnp.sqrt(jnp.maximum(size - 1, 1))
             rest = x._replace(values=x.values * scale)
-            value, report = compute_hsic([kernel_x, kernel_y], [rest, y], "unbiased")
-            return state[0].at[i].set(value), state[1].require(report.ok, report.code)
+            value, report = compute_hsic([kernel_x, kernel_y], [rest, y], unbiased=True)
+            return remaining.at[i].set(value), info.require(report.ok, report.code)
 
-        left, info = jax.lax.fori_loop(0, size, without, (jnp.full(d, jnp.inf), info))
-        return (order[jnp.argsort(left)], info), None
+        remaining, info = jax.lax.fori_loop(0, size, without, (jnp.full(d, jnp.inf), info))
+        return (order[jnp.argsort(remaining)], info), None
 
     (order, info), _ = jax.lax.scan(eliminate, (jnp.arange(d), Info.of()), jnp.array(sizes))
     return jnp.where(info.ok, order[:n_features], -1), info

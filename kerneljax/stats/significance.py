@@ -19,12 +19,17 @@ class TestResult(Module):
 
     Attributes:
         statistic: with one kernel, the unbiased estimate. With several, a weighted mean over the
-            kernels of one over each kernel's own p-value,
-            extrapolated where it is the least possible.
+            kernels of one over each kernel's own p-value, which counts for more the further a
+            statistic leads all the resampled ones.
         pvalue: `(1 + b) / (1 + B)`, where b of the B resampled statistics are at least as large.
         null: those B statistics.
         info: `ok` unless the statistic could not be computed; then all of these are NaN.
         kernel: for an `mmd_test` that chose its kernels, the one that saw the most difference.
+
+    >>> X, key = np.linspace(0, 1, 20), jax.random.key(0)
+    >>> result = kj.mmd_test(kj.RBF(), X, X + 5, permutations=19, key=key)
+    >>> print(f"{result.pvalue:.2f}", result.null.shape)
+    0.05 (19,)
     """
 
     __test__ = False  # for pytest, which would collect it by its name
@@ -54,7 +59,11 @@ def _pvalues(statistics: Array, tolerance: Array) -> Array:
 
 
 def _surprises(statistics: Array, pvalues: Array, tolerance: Array) -> Array:
-    """One over each p-value. For the largest, which ranks cannot measure, by extrapolation."""
+    """One over each p-value, and more for the largest statistic, the further it leads the next.
+
+    Ranks cannot tell a narrow lead from a wide one. So the tail is taken to be exponential, with
+    the rate of decay that it has between its top thirtieth and its top fifth.
+    """
     ordered, n = jnp.sort(statistics), len(statistics)
     if n < 20:
         return 1 / pvalues
@@ -71,6 +80,7 @@ def conclude(
 
     `statistics` is `(kernels, 1 + B)`, with the observed ones first. Combining the kernels treats
     all columns alike, so the combined statistic has a permutation p-value of exact level too.
+    Within its entry of `tolerances` a kernel's statistics tie, and it counts by that of `weights`.
     """
     pvalues = jax.vmap(_pvalues)(statistics, tolerances)
     if len(statistics) == 1:
@@ -79,6 +89,7 @@ def conclude(
         surprises = jax.vmap(_surprises)(statistics, pvalues, tolerances)
         combined = jnp.average(surprises, axis=0, weights=weights)
         pvalue = _pvalues(combined, jnp.zeros(()))[0]
+    # Among kernels of equal p-value, the best is the most deviations above its null.
     null = statistics[:, 1:]
     excess = (statistics[:, 0] - null.mean(axis=1)) / (null.std(axis=1) + tolerances)
     best = jnp.lexsort((-excess, pvalues[:, 0]))[0]
