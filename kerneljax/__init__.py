@@ -13,8 +13,9 @@ from kerneljax.features.base import FeatureMap
 from kerneljax.features.fourier import fourier_features
 from kerneljax.features.landmarks import inducing_points
 from kerneljax.features.nystrom import nystrom_features
-from kerneljax.kernels.algebra import Custom, Product, Sum
+from kerneljax.kernels.algebra import Product, Sum
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
+from kerneljax.kernels.custom import Custom
 from kerneljax.kernels.derivative import Derivative, encode_derivatives, stack_gradients
 from kerneljax.kernels.discrepancy import Energy, InverseMultiquadric, MultiscaleRBF
 from kerneljax.kernels.discrete import Categorical, ChiSquared, Tanimoto

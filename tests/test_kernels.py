@@ -138,5 +138,13 @@ class TestMedianDistance:
         rubbish, mask = padded(X, 500)
         close(kj.median_distance(rubbish, mask=mask), kj.median_distance(X))
 
+    def test_two_samples_take_the_masks_of_mmd2(self):
+        masks = {"mask_x": [True, True, False], "mask_y": [False, True]}
+        assert kj.median_distance([0, 1, 50], [np.nan, 4], **masks) == 3
+        with pytest.raises(TypeError, match="both stand for the mask of X"):
+            kj.median_distance([0, 1, 50], [2, 4], mask=masks["mask_x"], **masks)
+        with pytest.raises(TypeError, match="there is no Y"):
+            kj.median_distance([0, 1, 50], **masks)
+
     def test_has_no_gradient(self):
         assert not jax.grad(kj.median_distance)(normal(5, 2)).any()

@@ -13,7 +13,6 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import float_dtype, n_rows, nan_unless, safe_divide, safe_sqrt
 from kerneljax.core.fields import Parameter, positive, static
 from kerneljax.core.inputs import check_count
-from kerneljax.core.module import is_numeric
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel, check_kernel_type
 from kerneljax.kernels.dot_product import Constant
 from kerneljax.kernels.pairs import Need, Pairs, Points, as_vectors
@@ -71,26 +70,26 @@ class Sum(Combination):
         own = zip(self.names, self.parts, strict=True)
         found = [part if label == name else part.find(name) for label, part in own]
         found = [part for part in found if part is not None]
-        return None if not found else found[0] if len(found) == 1 else Sum(*found)
+        if len(found) > 1:
+            return Sum(*found)
+        return found[0] if found else None
 
     def scaled_to(self, scale: DataScale) -> Self:
         # Like parts that started alike would stay alike, so each is shorter and smaller.
-        shares = 0.5 ** np.arange(len(self.parts))
-        return self.replace(
-            parts=tuple(
-                part.scaled_to(
-                    scale._replace(
-                        variance=scale.variance * float(share / shares.sum()),
-                        reach=scale.reach * float(share),
-                    )
-                )
-                for part, share in zip(self.parts, shares, strict=True)
-            )
-        )
+        halvings, parts = 0.5 ** np.arange(len(self.parts)), []
+        for part, factor in zip(self.parts, halvings, strict=True):
+            variance = scale.variance * float(factor / halvings.sum())
+            own = scale._replace(variance=variance, reach=scale.reach * float(factor))
+            parts.append(part.scaled_to(own))
+        return self.replace(parts=tuple(parts))
 
 
 class Product(Combination):
-    """The product of kernels, `k1 * k2`."""
+    """The product of kernels, `k1 * k2`: points are alike only if every part finds them so.
+
+    >>> kj.RBF(10.0) * kj.Periodic(period=12)
+    Product(RBF(lengthscale=10), Periodic(lengthscale=1, period=12))
+    """
 
     def __init__(self, *parts: Kernel) -> None:
         object.__setattr__(self, "parts", parts)
@@ -105,6 +104,7 @@ class Product(Combination):
         return None
 
     def scaled_to(self, scale: DataScale) -> Self:
+        # Each part is asked for the variance that those before it have left to supply.
         parts = []
         for part in self.parts:
             parts.append(part.scaled_to(scale))
@@ -185,7 +185,7 @@ class Exp(_Wrapper):
 
 def times_factors(kernel: Kernel, pairs: Pairs) -> Array:
     """`f(x) k(x, y) f(y)`, where `prepare` gave the kernel's own results and then `f`."""
-    left, right = pairs.spread(pairs.a.prepared[1], pairs.b.prepared[1])
+    left, right = pairs.spread(*pairs.part(1).prepared())
     return left * kernel.evaluate(pairs.part(0)) * right
 
 
@@ -224,6 +224,7 @@ class _InputMap(_LinearWrapper):
     """A kernel on transformed inputs."""
 
     def transform(self, X: PyTree) -> PyTree:
+        """The new inputs, row by row."""
         raise NotImplementedError
 
     def _new_inputs(self, X: PyTree) -> PyTree:
@@ -236,7 +237,7 @@ class _InputMap(_LinearWrapper):
         return self.kernel.points(self._new_inputs(X))
 
     def needs(self) -> tuple[Need, ...]:
-        return ()
+        return ()  # its distances are between other points than those of the parts around it
 
     def evaluate(self, pairs: Pairs) -> Array:
         return self.kernel.evaluate(pairs.mapped(self.kernel.needs()))
@@ -281,29 +282,6 @@ class Selected(_InputMap):
         return X[:, np.array(self.columns)]
 
 
-class Custom(Kernel):
-    """A kernel from a function of two points, `function(x, y)`.
-
-    Given `params`, it is called as `function(params, x, y)`, and they train.
-
-    >>> k = kj.Custom(lambda x, y: jnp.minimum(x, y).sum())
-    >>> print(k.diag([1, 2]))
-    [1. 2.]
-    """
-
-    function: Callable[..., Any]
-    params: Any = None
-
-    def pair(self, x: Any, y: Any) -> Array:
-        x, y = (p if isinstance(p, jax.Array) else _as_point(p) for p in (x, y))
-        return self.function(x, y) if self.params is None else self.function(self.params, x, y)
-
-
-def _as_point(point: Any) -> Any:
-    is_structured = isinstance(point, tuple | dict) or not is_numeric(point)
-    return point if is_structured else jnp.atleast_1d(jnp.asarray(point, float_dtype()))
-
-
 def add(left: Any, right: Any) -> Sum:
     """One flat sum, so that `k1 + k2 + k3` has three parts. A number stands for a `Constant`."""
     parts, names = (), ()
@@ -315,8 +293,8 @@ def add(left: Any, right: Any) -> Sum:
 
 
 def multiply(kernel: Kernel, other: Any) -> Kernel:
+    """One flat product, or for a number a `Scaled` kernel."""
     if not isinstance(other, Kernel):
         return Scaled(kernel, other)
-    return Product(
-        *(p for k in (kernel, other) for p in (k.parts if isinstance(k, Product) else [k]))
-    )
+    left, right = (k.parts if isinstance(k, Product) else (k,) for k in (kernel, other))
+    return Product(*left, *right)

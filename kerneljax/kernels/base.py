@@ -60,7 +60,11 @@ class Kernel(Module):
         """The scalar `k(x, y)` for two single points."""
 
     def __call__(self, X: Any, Y: Any = None) -> Array:
-        """The matrix of `k(X[i], Y[j])`, `(n, m)`. Without `Y`, that of `X` with itself."""
+        """The matrix of `k(X[i], Y[j])`, `(n, m)`. Without `Y`, that of `X` with itself.
+
+        `X` is `(n, d)`, `(n,)` for one feature, or any inputs with a leading axis that the kernel
+        takes. O(n m) time and memory.
+        """
         if Y is None:
             rows = as_rows(X)
             return _matrix(admit(self, rows), rows.values, None)
@@ -95,7 +99,7 @@ class Kernel(Module):
         return None
 
     def evaluate(self, pairs: Pairs) -> Array:
-        """The kernel on many pairs at once."""
+        """The kernel on many pairs at once, of shape `pairs.shape`. By default it maps `pair`."""
 
         def scalar(x: PyTree, y: PyTree) -> Array:
             value = jnp.asarray(self.pair(x, y), float_dtype())
@@ -147,16 +151,19 @@ class Kernel(Module):
     # What models call, on checked inputs.
 
     def points(self, X: PyTree) -> Points:
+        """The inputs with their `prepare` done, as the methods below take them."""
         return Points(X, self.prepare(X))
 
     def tile(self, a: Points, b: Points, same: Array | bool = False) -> Array:
-        return self.evaluate(AllPairs(a, b, self.needs(), False, same))
+        """A block of the kernel matrix. `same` says that `a` is `b`."""
+        return self.evaluate(AllPairs(a, b, self.needs(), same=same))
 
     def strict_tile(self, a: Points, b: Points, same: Array | bool = False) -> Array:
         """A tile of a matrix that will be inverted, which magnifies rounding."""
-        return self.evaluate(AllPairs(a, b, self.needs(), True, same))
+        return self.evaluate(AllPairs(a, b, self.needs(), strict=True, same=same))
 
     def diagonal(self, a: Points, b: Points | None = None) -> Array:
+        """`k(a[i], b[i])` for each row; without `b`, `k(a[i], a[i])`."""
         return self.evaluate(MatchedPairs(a, a if b is None else b))
 
     def variances(self, X: PyTree) -> Array:
@@ -187,34 +194,71 @@ class Kernel(Module):
         return _algebra().Power(self, exponent)
 
     def exp(self) -> "algebra.Exp":
-        """`exp(k(x, y))`."""
+        """`exp(k(x, y))`.
+
+        >>> print(f"{kj.Linear().exp().pair(2, 0.5):.4f}")
+        2.7183
+        """
         return _algebra().Exp(self)
 
     def normalize(self) -> "algebra.Normalized":
-        """`k(x, y) / sqrt(k(x, x) k(y, y))`; zero at a point where `k(x, x)` is."""
+        """`k(x, y) / sqrt(k(x, x) k(y, y))`; zero at a point where `k(x, x)` is.
+
+        >>> print(f"{kj.Linear().normalize().pair([2, 0], [3, 4]):.1f}")
+        0.6
+        """
         return _algebra().Normalized(self)
 
     def modulate(self, function: Callable[[Any], Any]) -> "algebra.Modulated":
-        """`f(x) k(x, y) f(y)`, for a function from one point to a scalar."""
+        """`f(x) k(x, y) f(y)`, for a function from one point to a scalar.
+
+        >>> float(kj.Constant(2.0).modulate(lambda x: x[0]).pair(3, 5))
+        30.0
+        """
         return _algebra().Modulated(self, function)
 
     def warp(self, function: Callable[[Any], Any]) -> "algebra.Warped":
-        """`k(f(x), f(y))`, for a function of one point. If it is a module, its arrays train."""
+        """`k(f(x), f(y))`, for a function of one point. If it is a module, its arrays train.
+
+        >>> float(kj.Linear().warp(lambda x: x**2).pair(2, 3))
+        36.0
+        """
         return _algebra().Warped(self, function)
 
     def select(self, columns: Any) -> "algebra.Selected":
-        """`k` on some columns of the inputs, or on one entry of tuple or dict inputs."""
+        """`k` on some columns of the inputs, or on one entry of tuple or dict inputs.
+
+        >>> float(kj.Linear().select([0, 2]).pair([1, 9, 2], [3, 9, 4]))
+        11.0
+        """
         return _algebra().Selected(self, columns)
 
     def component(self, name: str) -> "Kernel":
-        """The part of a named `Sum`, with any scaling, warping or factors around that sum."""
+        """The part of a named `Sum`, with any scaling, warping or factors around that sum.
+
+        >>> (3.0 * kj.Sum(line=kj.Linear(), rest=kj.RBF())).component("line")
+        Scaled(kernel=Linear(), scale=3)
+        """
         if (found := self.find(name)) is None:
             raise KeyError(f"No component is named {name!r} in {self!r}.")
         return found
 
 
 class TileKernel(Kernel):
-    """A kernel that defines `evaluate`, on whole tiles, and gets `pair` from it."""
+    """A kernel that defines `evaluate`, on whole tiles, and gets `pair` from it.
+
+    One formula serves both a tile and a diagonal, because `pairs` gives a number for each pair:
+    from `inner(u, v)` of vectors, `spread(u, v)` of numbers, `squared_distances(lengthscale)` or
+    `sum_of_terms(term, weights)`. `pairs.prepared()` has the results of `prepare` for both sides.
+
+    >>> class Fourier(kj.TileKernel):
+    ...     def prepare(self, X):
+    ...         return jnp.hstack([jnp.cos(X), jnp.sin(X)])
+    ...     def evaluate(self, pairs):
+    ...         return pairs.inner(*pairs.prepared())
+    >>> print(f"{Fourier().pair(1, 3):.4f}")  # cos(2)
+    -0.4161
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if "pair" in cls.__dict__:
@@ -225,7 +269,8 @@ class TileKernel(Kernel):
         super().__init_subclass__(**kwargs)
 
     @abc.abstractmethod
-    def evaluate(self, pairs: Pairs) -> Array: ...
+    def evaluate(self, pairs: Pairs) -> Array:
+        """The kernel on many pairs at once, of shape `pairs.shape`."""
 
     def pair(self, x: Any, y: Any) -> Array:
         first, second = as_rows(_one_row(x), "x"), as_rows(_one_row(y), "y")
@@ -242,6 +287,12 @@ def check_kernel_type(kernel: Any, name: str = "kernel") -> None:
         )
 
 
+def check_choice(value: Any, name: str, *choices: Any) -> None:
+    if value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
+
+
 def all_parts(kernel: Kernel) -> Iterator[Kernel]:
     """The kernel, and every kernel inside it."""
     yield kernel
@@ -251,6 +302,7 @@ def all_parts(kernel: Kernel) -> Iterator[Kernel]:
 
 
 def check_no_kink(kernel: Kernel, user: str, instead: str) -> None:
+    """Raise unless the kernel called `user` can differentiate every part of `kernel`."""
     for part in all_parts(kernel):
         if part.has_kink:
             raise ValueError(
@@ -270,6 +322,7 @@ def _is_operand(other: Any) -> bool:
 
 
 def _one_row(point: Any) -> Any:
+    """A single point as inputs of one row. A tuple of plain numbers is a vector, not parts."""
     if isinstance(point, Module | dict) or (isinstance(point, tuple) and not is_numeric([*point])):
         return jax.tree.map(_one_row, point, is_leaf=lambda node: isinstance(node, list))
     if isinstance(point, tuple) and is_traced(point):

@@ -68,9 +68,8 @@ def encode_derivatives(X: Any, feature: Any = None) -> Derivatives:
     is_known = direction.any(axis=1)
     if not is_traced(is_known) and not is_known.all():
         raise ValueError(f"feature must be from 0 to {X.shape[1] - 1}, as X has shape {X.shape}.")
-    return Derivatives(
-        X, jnp.where(is_known, 0, jnp.nan).astype(X.dtype), direction.astype(X.dtype)
-    )
+    value = jnp.where(is_known, 0, jnp.nan)  # a traced feature can only be refused by NaN
+    return Derivatives(X, value.astype(X.dtype), direction.astype(X.dtype))
 
 
 def stack_gradients(X: Any, y: Any, gradients: Any) -> tuple[Derivatives, Array]:
@@ -107,21 +106,23 @@ class Derivative(TileKernel):
         check_no_kink(self.kernel, "Derivative", "kj.Matern(nu=2.5) or kj.RBF")
 
     def prepare(self, X: PyTree) -> PyTree:
+        """The floats of the kernel's own points, their slopes along the directions, the rest."""
         X = require(X, Derivatives, self, "encode_derivatives")
         split = lambda X: eqx.partition(self.kernel.points(X), is_float)  # noqa: E731
         return jax.jvp(split, (X.points,), (X.direction,), has_aux=True)
 
     def evaluate(self, pairs: Pairs) -> Array:
-        (a, da, rest_a), (b, db, rest_b) = pairs.a.prepared, pairs.b.prepared
+        (a, da, rest_a), (b, db, rest_b) = pairs.prepared()
         if a.inputs.shape[1:] != b.inputs.shape[1:]:
             shapes = f"{a.inputs.shape} and {b.inputs.shape}"
             raise ValueError(f"The points must have the same features, but have shapes {shapes}.")
         left, right = pairs.spread(pairs.a.inputs.value, pairs.b.inputs.value)
 
+        # A row stands for an operator, `value + d/d(direction)`. Apply that of `b`, then of `a`.
         def on_right(a: Points) -> Array:
             def values(b: Points) -> Array:
                 sides = eqx.combine(a, rest_a), eqx.combine(b, rest_b)
-                inside = type(pairs)(*sides, self.kernel.needs(), True)
+                inside = type(pairs)(*sides, self.kernel.needs(), strict=True)
                 return jnp.asarray(self.kernel.evaluate(inside), float_dtype())
 
             K, slopes = jax.jvp(values, (b,), (db,))

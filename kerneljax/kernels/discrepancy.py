@@ -37,13 +37,13 @@ class MultiscaleRBF(SmoothStationary):
         cls, X: Any, Y: Any = None, *, n_scales: int = 5, mask_x: Any = None, mask_y: Any = None
     ) -> Self:
         """Centred on the median distance of the pooled samples."""
-        return cls(median_distance(X, Y, mask=mask_x, mask_y=mask_y), n_scales)
+        return cls(median_distance(X, Y, mask_x=mask_x, mask_y=mask_y), n_scales)
 
     def profile(self, r2: Array) -> Array:
         terms: list[Array] = []
         for j in range(self.n_scales):
-            # Each squaring doubles the relative error, so start afresh after four.
             rate = 2 ** (j - (self.n_scales - 1) / 2) / 2
+            # Each squaring doubles the relative error, so every fifth term is computed afresh.
             terms.append(terms[-1] ** 2 if j % 5 else decay(-rate * r2))
         return sum(terms[1:], terms[0]) / self.n_scales
 
@@ -92,5 +92,5 @@ class Energy(TileKernel):
         return safe_sqrt(jnp.sum(as_vectors(X) ** 2, axis=1))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        left, right = pairs.spread(pairs.a.prepared, pairs.b.prepared)
+        left, right = pairs.spread(*pairs.prepared())
         return left + right - safe_sqrt(pairs.squared_distances(jnp.ones(()), rough=True))

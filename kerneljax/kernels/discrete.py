@@ -44,13 +44,14 @@ class ChiSquared(TileKernel):
     checks_inputs: ClassVar[bool] = True
 
     def prepare(self, X: PyTree) -> Array:
+        # One number a row, which is NaN if a traced row has a negative entry.
         X = as_vectors(X)
         return restricted(X, X >= 0, self, "not negative").sum(axis=1)
 
     def evaluate(self, pairs: Pairs) -> Array:
         weights = per_feature("gamma", self.gamma, pairs.a.inputs)
         total = pairs.sum_of_terms(lambda x, y: safe_divide((x - y) ** 2, x + y), weights)
-        left, right = pairs.spread(pairs.a.prepared, pairs.b.prepared)
+        left, right = pairs.spread(*pairs.prepared())
         return decay(-total) * jnp.where(jnp.isnan(left + right), jnp.nan, 1)
 
 
@@ -67,6 +68,6 @@ class Tanimoto(TileKernel):
         return jnp.sum(as_vectors(X) ** 2, axis=1)
 
     def evaluate(self, pairs: Pairs) -> Array:
-        left, right = pairs.spread(pairs.a.prepared, pairs.b.prepared)
+        left, right = pairs.spread(*pairs.prepared())
         shared = pairs.inner(*pairs.vectors())
         return safe_divide(shared, left + right - shared) + (left + right == 0)

@@ -12,6 +12,7 @@ from kerneljax.core.inputs import as_rows, check_cast_against, check_same_featur
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.linalg.distances import difference, squared_distances
 
+# The most rows whose distances are measured.
 _SAMPLE = 1000
 
 
@@ -38,27 +39,34 @@ def distance(x: Any, y: Any) -> Array:
     return safe_sqrt(squared_distance(x, y))
 
 
-def median_distance(X: Any, Y: Any = None, *, mask: Any = None, mask_y: Any = None) -> Array:
+def median_distance(
+    X: Any, Y: Any = None, *, mask: Any = None, mask_x: Any = None, mask_y: Any = None
+) -> Array:
     """The median of the non-zero distances between rows: the usual first guess at a lengthscale.
 
-    With `Y`, the two samples are pooled. Beyond 1,000 rows, 1,000 evenly spread ones are used.
-    It is 1 if all rows are equal, and carries no gradient.
+    With `Y`, the two samples are pooled, and their masks are `mask_x` and `mask_y`, as for `mmd2`.
+    Beyond 1,000 rows, 1,000 evenly spread ones are used. It is 1 if all rows are equal, and
+    carries no gradient.
 
     >>> float(kj.median_distance([0, 0, 0, 1, 4]))
     3.0
     """
-    samples = [as_rows(X, mask=mask)]
+    if mask is not None and mask_x is not None:
+        raise TypeError("mask and mask_x both stand for the mask of X. Pass one of them.")
+    if Y is None and mask_y is not None:
+        raise TypeError("mask_y was given, but there is no Y.")
+    samples = [as_rows(X, mask=mask) if mask_x is None else as_rows(X, "X", mask_x, "mask_x")]
     if Y is not None:
         samples.append(as_rows(Y, "Y", mask_y, "mask_y"))
         check_same_features(samples[1], samples[0].values, "X", samples[0].columns)
-    median = pooled_median([rows.values for rows in samples], [rows.mask for rows in samples])
+    median = _pooled_median([rows.values for rows in samples], [rows.mask for rows in samples])
     for rows in samples:
         check_cast_against(rows, median)
     return median
 
 
 @jax.jit
-def pooled_median(samples: list[Array], masks: list[Array | None]) -> Array:
+def _pooled_median(samples: list[Array], masks: list[Array | None]) -> Array:
     """`median_distance` on checked inputs."""
     X = jnp.concatenate([as_vectors(sample) for sample in samples])
     kept = [jnp.ones(len(x), bool) if m is None else m for x, m in zip(samples, masks, strict=True)]

@@ -69,11 +69,12 @@ class CosineSimilarity(TileKernel):
 
     def prepare(self, X: PyTree) -> Array:
         X = as_vectors(X)
+        # Dividing by the largest entry first keeps the squares in range.
         X = safe_divide(X, jax.lax.stop_gradient(jnp.abs(X).max(axis=1, keepdims=True)))
         return safe_divide(X, safe_sqrt(jnp.sum(X**2, axis=1, keepdims=True)))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.inner(*pairs.prepared())
 
 
 class Sigmoid(TileKernel):

@@ -44,7 +44,7 @@ class _GradientKernel(TileKernel):
         return jnp.concatenate([x.reshape(*x.shape[:2], -1) for x in leaves], 2, float_dtype())
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.inner(*pairs.prepared())
 
 
 class EmpiricalNTK(_GradientKernel):

@@ -20,7 +20,7 @@ _CLOSED_FORMS = (0.5, 1.5, 2.5)
 
 
 class Matern(Stationary):
-    """$2^{1 - \\nu} s^\\nu K_\\nu(s) / \\Gamma(\\nu)$, with $s = \\sqrt{2 \\nu} r$.
+    """$2^{1 - \\nu} s^\\nu K_\\nu(s) / \\Gamma(\\nu)$, with $s = \\sqrt{2 \\nu} |(x - y) / \\ell|$.
 
     For `nu` = 1/2, 3/2 and 5/2 it is $e^{-s}$, $(1 + s) e^{-s}$ and $(1 + s + s^2 / 3) e^{-s}$.
     Other orders cost what `GeneralMatern` does, in which `nu` trains.
@@ -106,21 +106,23 @@ def _mixture(nu: Array, r2: Array) -> Array:
     It is the trapezoid rule in `t = log g`, whose error falls exponentially with the spacing. The
     nodes are the same for all pairs, so the result is itself a kernel.
     """
-    digits, count = (17, 80) if is_single() else (37, 320)
+    # The error is to be exp(-decays), the rounding of the dtype. The nodes run down from where the
+    # density has fallen by that much, at the widest spacing that is as accurate.
+    decays, count = (17, 80) if is_single() else (37, 320)
     order = jax.lax.stop_gradient(nu)
-    spacing = 2 * math.pi / jnp.sqrt((2 * digits / math.pi) ** 2 + 3.5 * digits * order)
-    t = jnp.log1p(digits / order + jnp.sqrt(2 * digits / order)) - spacing * jnp.arange(count)
+    spacing = 2 * math.pi / jnp.sqrt((2 * decays / math.pi) ** 2 + 3.5 * decays * order)
+    t = jnp.log1p(decays / order + jnp.sqrt(2 * decays / order)) - spacing * jnp.arange(count)
     weights = jnp.exp(nu * (t - jnp.expm1(t)))
     # Below the last node the weights fall geometrically, and count at zero distance only.
     weights /= weights.sum() + weights[-1] * jnp.exp(-nu * spacing) / -jnp.expm1(-nu * spacing)
 
-    def some(rates: Array, weights: Array) -> Array:
+    def some_gaussians(rates: Array, weights: Array) -> Array:
         terms: list[Array] = [
             weight * decay(-rate * r2) for rate, weight in zip(rates, weights, strict=True)
         ]
         return sum(terms[1:], terms[0])
 
-    # The Taylor series at zero, as far as it exists.
+    # At zero distance the derivatives come from the Taylor series, as far as that exists.
     first, second = (jnp.where(nu > k, nu / jnp.where(nu > k, nu - k, 1), 0) for k in (1, 2))
     at_zero = 1 - first * r2 / 2 + first * second * r2**2 / 8
-    return jnp.where(r2 == 0, at_zero, sum_rows(some, jnp.exp(-t) / 2, weights, 8))
+    return jnp.where(r2 == 0, at_zero, sum_rows(some_gaussians, jnp.exp(-t) / 2, weights, 8))

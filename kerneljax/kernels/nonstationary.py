@@ -32,22 +32,21 @@ class Gibbs(TileKernel):
         if not callable(self.lengthscale):
             raise TypeError("lengthscale must be a function of one point. For a number, use RBF.")
 
-    def prepare(self, X: PyTree) -> Array:
+    def prepare(self, X: PyTree) -> tuple[Array, Array]:
+        vectors = as_vectors(X)
         scales = as_columns(jnp.asarray(jax.vmap(self.lengthscale)(X), float_dtype()))
-        if scales.shape[1] not in (1, as_vectors(X).shape[1]):
+        if scales.shape[1] not in (1, vectors.shape[1]):
             raise ValueError(
-                f"lengthscale gave {scales.shape[1]} entries but X has {as_vectors(X).shape[1]} "
+                f"lengthscale gave {scales.shape[1]} entries but X has {vectors.shape[1]} "
                 "features. It must give a scalar, or one entry a feature."
             )
-        return jnp.stack(jnp.broadcast_arrays(as_vectors(X), nan_unless(scales > 0, scales)), -1)
+        return vectors, jnp.broadcast_to(nan_unless(scales > 0, scales), vectors.shape)
 
     def evaluate(self, pairs: Pairs) -> Array:
         def exponent(x: Array, a: Array, y: Array, b: Array) -> Array:
             return (x - y) ** 2 / (a**2 + b**2) + jnp.log1p((a - b) ** 2 / (2 * a * b)) / 2
 
-        a, b = pairs.a.prepared, pairs.b.prepared
-        sides = (a[..., 0], a[..., 1]), (b[..., 0], b[..., 1])
-        return decay(-pairs.sum_of_terms(exponent, jnp.ones((), a.dtype), *sides))
+        return decay(-pairs.sum_of_terms(exponent, jnp.ones(()), *pairs.prepared()))
 
 
 class ChangePoints(Combination):
@@ -69,9 +68,10 @@ class ChangePoints(Combination):
     def __init__(
         self, kernels: Sequence[Kernel], locations: Any, width: Any = 1.0, feature: int = 0
     ) -> None:
-        fields = {"parts": tuple(kernels), "locations": locations, "width": width}
-        for name, value in (fields | {"feature": feature}).items():
-            object.__setattr__(self, name, value)
+        object.__setattr__(self, "parts", tuple(kernels))
+        object.__setattr__(self, "locations", locations)
+        object.__setattr__(self, "width", width)
+        object.__setattr__(self, "feature", feature)
 
     def validate(self) -> None:
         super().validate()

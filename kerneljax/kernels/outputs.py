@@ -37,7 +37,8 @@ class TensorProduct(Product):
             raise ValueError("Pass the kernels by position for tuples, or by name for dicts.")
         for kernel in (*kernels, *named.values()):
             check_kernel_type(kernel, "Each part of a TensorProduct")
-        super().__init__(*(k.select(key) for key, k in (named or dict(enumerate(kernels))).items()))
+        keyed = named.items() if named else enumerate(kernels)
+        super().__init__(*(kernel.select(key) for key, kernel in keyed))
 
     def prepare(self, X: PyTree) -> PyTree:
         # Otherwise an entry or a column that has no kernel would be ignored.
@@ -75,15 +76,16 @@ class Coregional(TileKernel):
 
     @property
     def covariance(self) -> Array:
-        """$B$."""
+        """$B$, `(n_outputs, n_outputs)`."""
         return dot(self.mixing, self.mixing.T) + self.variances_apart * jnp.eye(len(self.mixing))
 
     def prepare(self, X: PyTree) -> Array:
+        # B is the Gram matrix of the rows of [W, diag(sqrt(kappa))].
         apart = jnp.sqrt(self.variances_apart) * jnp.eye(len(self.mixing))
         return rows_of(jnp.hstack([self.mixing, apart]), X, self, "output")
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.inner(*pairs.prepared())
 
 
 class LCM(Sum):
@@ -107,7 +109,7 @@ class LCM(Sum):
 
     @property
     def covariances(self) -> Array:
-        """Each $B_q$."""
+        """Each $B_q$: `(kernels, n_outputs, n_outputs)`."""
         factors = [term.parts[1].kernel for term in self.parts]  # pyright: ignore
         return jnp.stack([factor.scale * factor.kernel.covariance for factor in factors])
 

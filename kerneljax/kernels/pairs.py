@@ -35,7 +35,10 @@ class Points(NamedTuple):
 
 
 class Need(NamedTuple):
-    """What a stationary kernel with one lengthscale asks of a distance that it shares."""
+    """What a stationary kernel with one lengthscale asks of a distance that it shares.
+
+    A `rough` kernel is steep in the squared distance near zero, so small ones must be accurate.
+    """
 
     lengthscale: Array
     rough: bool
@@ -53,7 +56,14 @@ def as_vectors(inputs: PyTree) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Pairs(abc.ABC):
-    """Two sets of points. Each method returns one number for each pair."""
+    """Two sets of points, and operations that give one number for each of their pairs.
+
+    Attributes:
+        a, b: the two sets.
+        needs: the parts of the kernel that share one computation of the distances.
+        strict: whether the matrix will be inverted, so that distances must be more accurate.
+        same: whether `a` is `b`, so that a tile's diagonal is known to be at zero distance.
+    """
 
     a: Points
     b: Points
@@ -64,7 +74,8 @@ class Pairs(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """That of a result: `(n, m)` for a tile, and `(n,)` for matched rows."""
 
     @abc.abstractmethod
     def spread(self, u: Array, v: Array) -> tuple[Array, Array]:
@@ -91,12 +102,16 @@ class Pairs(abc.ABC):
 
     @abc.abstractmethod
     def blocks(self, function: Callable[[Points, Points], Array], size: int) -> Array:
-        """`function` of blocks of points, which gives all their pairs and holds `size` for each."""
+        """`function(a, b)`, which gives a tile, on blocks small enough to bound its memory.
+
+        `size` is how many numbers it holds for each pair.
+        """
 
     def sum_of_terms(self, term: Callable[..., Array], weights: Array, *sides: tuple) -> Array:
         """The weighted sum over features of `term(x, y)`.
 
-        `sides` may be two tuples of `(n, d)` arrays, whose entries are the arguments instead.
+        For a term of more than the inputs, `sides` is a tuple of `(n, d)` arrays for `a` and one
+        for `b`. Given `(X, S), (Y, T)`, it is called as `term(x, s, y, t)`.
         """
         left, right = sides or ((side,) for side in self.vectors())
 
@@ -104,7 +119,8 @@ class Pairs(abc.ABC):
             total = 0
             for k, weight in enumerate(weights):
                 spread = [self.spread(u[k], v[k]) for u, v in zip(*features, strict=True)]
-                total += weight * term(*(pair[side] for side in (0, 1) for pair in spread))
+                from_a, from_b = zip(*spread, strict=True)
+                total += weight * term(*from_a, *from_b)
             return total  # pyright: ignore
 
         features = jax.tree.map(jnp.transpose, (left, right))
@@ -112,7 +128,12 @@ class Pairs(abc.ABC):
         return sum_rows(some_features, features, weights, tuning().features_a_pass)
 
     def vectors(self) -> tuple[Array, Array]:
+        """The inputs of both sets, as `(n, d)` and `(m, d)`."""
         return as_vectors(self.a.inputs), as_vectors(self.b.inputs)
+
+    def prepared(self) -> tuple[PyTree, PyTree]:
+        """What `prepare` returned for each set."""
+        return self.a.prepared, self.b.prepared
 
     def squared_distances(self, lengthscale: Array, *, rough: bool = False) -> Array:
         """`|(x - y) / lengthscale|^2`; `rough` if the kernel has a kink at zero.
@@ -135,7 +156,7 @@ class Pairs(abc.ABC):
 
     def mapped(self, needs: tuple[Need, ...] = ()) -> Self:
         """The pairs of the new `Points` that `prepare` returned."""
-        return type(self)(self.a.prepared, self.b.prepared, needs, self.strict, self.same)
+        return type(self)(*self.prepared(), needs, self.strict, self.same)
 
 
 class AllPairs(Pairs):

@@ -46,5 +46,5 @@ class Precomputed(TileKernel):
         return indices(X, len(self.matrix), self, "row").astype(self.matrix.dtype)
 
     def evaluate(self, pairs: Pairs) -> Array:
-        i, j = pairs.spread(pairs.a.prepared.astype(jnp.int32), pairs.b.prepared.astype(jnp.int32))
+        i, j = pairs.spread(*(numbers.astype(jnp.int32) for numbers in pairs.prepared()))
         return self.matrix.at[i, j].get(mode="fill", fill_value=jnp.nan)

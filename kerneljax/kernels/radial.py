@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import safe_sqrt
 from kerneljax.core.fields import Parameter, interval
+from kerneljax.kernels.base import check_choice
 from kerneljax.kernels.pairs import Pairs
 from kerneljax.kernels.stationary import Lengthscaled, Stationary
 from kerneljax.linalg import random
@@ -56,8 +57,7 @@ class Wendland(Lengthscaled):
     order: int = 1
 
     def validate(self) -> None:
-        if self.order not in (0, 1, 2):
-            raise ValueError(f"order must be 0, 1 or 2, not {self.order!r}.")
+        check_choice(self.order, "order", 0, 1, 2)
 
     @property
     def has_kink(self) -> bool:
@@ -77,6 +77,7 @@ def _wendland(order: int, j: int, r2: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _smooth(order: int, j: int, r2: Array) -> Array:
+    """`_wendland` of order 1 or 2, with derivatives that are right at zero distance."""
     return _wendland(order, j, r2)
 
 

@@ -65,27 +65,41 @@ class SpectralMixture(Sum):
     def from_data(cls, X: Any, y: Any, n_components: int = 4) -> Self:
         """A start from the waves that, taken one at a time, explain most of `y`. Not traceable.
 
-        Each feature's frequency is searched in turn, by least squares, so spacing may be uneven.
+        `X` is `(n, d)` and `y` is `(n,)`. Waves are fitted by least squares, so the spacing may be
+        uneven. Beyond 2,000 rows, that many are drawn.
+
+        >>> x = np.linspace(0, 10, 101)
+        >>> k = kj.SpectralMixture.from_data(x, np.sin(np.pi * x), n_components=1)
+        >>> print(f"{k.pair(0, 2) / k.pair(0, 0):.1f}")  # one period apart
+        0.9
         """
-        rows = as_rows(X)
+        rows, count = as_rows(X), check_count(n_components, "n_components")
         X, y = as_vectors(rows.values), as_values(y, "y", rows, max_ndim=1)
         kept = np.sort(np.random.default_rng(0).permutation(rows.n)[:_ROWS])
         X, y = np.asarray(X, float)[kept], np.asarray(y, float)[kept]
         X, y, spans = X - X.mean(axis=0), y - y.mean(), np.ptp(X, axis=0)
-        spans, floor = np.where(spans > 0, spans, 1), 1e-3 * (y.var() or 1)
-        # Up to the highest frequency that so many points on a grid could show.
-        most = max(4, int(_FREQUENCIES * len(X) ** (1 / X.shape[1])))
-        cycles = np.arange(0 if X.shape[1] == 1 else -most, most) / (2 * _FREQUENCIES)
+        spans, least_weight = np.where(spans > 0, spans, 1), 1e-3 * (y.var() or 1)
         weights, frequencies = [], []
-        for _ in range(check_count(n_components, "n_components")):
-            frequency, wave = np.zeros(X.shape[1]), np.zeros_like(y)
-            for feature in [*range(X.shape[1])] * min(X.shape[1], 2):
-                candidates = np.tile(frequency, (len(cycles), 1))
-                candidates[:, feature] = cycles / spans[feature]
-                frequency, wave = _best_wave(X, y, candidates)
+        for _ in range(count):
+            frequency, wave = _strongest_wave(X, y, spans)
+            weights.append(max(wave.var(), least_weight))
+            frequencies.append(frequency)
             y = y - wave
-            weights, frequencies = [*weights, max(wave.var(), floor)], [*frequencies, frequency]
-        return cls(weights, frequencies, [spans / 2] * n_components)
+        return cls(weights, frequencies, [spans / 2] * count)
+
+
+def _strongest_wave(X: np.ndarray, y: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, Any]:
+    """A frequency and its fit to `y`, searched one feature at a time; twice if they are several."""
+    n, d = X.shape
+    # In cycles over a feature's span, up to the most that so many points on a grid could show.
+    most = max(4, int(_FREQUENCIES * n ** (1 / d)))
+    cycles = np.arange(0 if d == 1 else -most, most) / (2 * _FREQUENCIES)
+    frequency, wave = np.zeros(d), np.zeros_like(y)
+    for feature in [*range(d)] * min(d, 2):
+        candidates = np.tile(frequency, (len(cycles), 1))
+        candidates[:, feature] = cycles / spans[feature]
+        frequency, wave = _best_wave(X, y, candidates)
+    return frequency, wave
 
 
 def _best_wave(X: np.ndarray, y: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, Any]:

@@ -41,6 +41,7 @@ class Lengthscaled(TileKernel):
     def scaled_to(self, scale: DataScale) -> Self:
         variances = weighted_variance(as_vectors(scale.X), scale.weights)
         is_shared = self._lengthscale_for(scale.X).ndim == 0
+        # Either way, a typical point then lies one `spread` from the mean, over all features.
         spread = jnp.sqrt(variances.sum() if is_shared else variances * len(variances))
         return self.retune(
             lengthscale=jnp.where(spread > 0, scale.reach * spread, self.lengthscale)
@@ -95,13 +96,17 @@ class Stationary(Lengthscaled):
 
 
 class SmoothStationary(Stationary):
+    """One whose profile has a finite slope at zero."""
+
     @property
     def is_rough(self) -> bool:
         return False
 
 
 class RBF(SmoothStationary):
-    """The Gaussian, or squared exponential, kernel: $\\exp(-r^2 / 2)$.
+    """The Gaussian, or squared exponential, kernel: $\\exp(-r^2 / 2)$, $r = |(x - y) / \\ell|$.
+
+    The lengthscale $\\ell$ is a scalar, or `(d,)` with one entry a feature.
 
     >>> print(f"{kj.RBF(lengthscale=2.0).pair(0, 2):.4f}")
     0.6065

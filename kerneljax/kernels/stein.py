@@ -23,6 +23,9 @@ class Stein(TileKernel):
     each. The base kernel must be differentiable at zero distance. With `units`, one for each
     feature, it is the Stein kernel of `x / units`. With one feature, a point has shape `(1,)`.
 
+    For sums and multiples of smooth `Stationary` kernels a value costs O(d), in closed form. For
+    any other it costs O(d^2), by automatic differentiation.
+
     >>> float(kj.Stein(kj.RBF(), score=lambda x: -x).pair(2.0, 2.0))
     5.0
     """
@@ -63,29 +66,33 @@ def _stein(kernel: Kernel, pairs: Pairs) -> Array:
         return kernel.scale * _stein(kernel.kernel, pairs)
     if isinstance(kernel, Stationary) and not kernel.is_rough:
         return _of_stationary(kernel, pairs)
+    return _by_autodiff(kernel, pairs)
 
-    def by_autodiff(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+
+def _by_autodiff(kernel: Kernel, pairs: Pairs) -> Array:
+    def of_pair(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
         (x, s), (y, t) = first, second
 
         def k(u: Array, v: Array) -> Array:
             a, b = (kernel.points(p.reshape(1, *x.shape)) for p in (u, v))
             return kernel.diagonal(a, b)[0]
 
-        def inside(u: Array) -> Array:
+        def on_right(u: Array) -> Array:
+            """`(t + grad_y) k(u, y)`."""
             value, slope = jax.value_and_grad(k, 1)(u, y.ravel())
             return t * value + slope
 
-        return jnp.sum(s * inside(x.ravel())) + jnp.trace(jax.jacfwd(inside)(x.ravel()))
+        return jnp.sum(s * on_right(x.ravel())) + jnp.trace(jax.jacfwd(on_right)(x.ravel()))
 
-    return dataclasses.replace(pairs, a=Points(tuple(pairs.a)), b=Points(tuple(pairs.b))).map(
-        by_autodiff
-    )
+    # `map` sees only the inputs, so each is paired with its score.
+    a, b = (Points((side.inputs, side.prepared)) for side in (pairs.a, pairs.b))
+    return dataclasses.replace(pairs, a=a, b=b).map(of_pair)
 
 
 def _of_stationary(kernel: Stationary, pairs: Pairs) -> Array:
     # With k = f(r^2), scores s and t, and D = (x - y) / l^2, it is
     # f s.t + 2 f' ((t - s).D - sum 1/l^2) - 4 f'' |D|^2.
-    (x, y), s, t = pairs.vectors(), pairs.a.prepared, pairs.b.prepared
+    (x, y), (s, t) = pairs.vectors(), pairs.prepared()
     scale = per_feature("lengthscale", kernel.lengthscale, x)
     r2 = pairs.squared_distances(scale)
 
@@ -93,10 +100,11 @@ def _of_stationary(kernel: Stationary, pairs: Pairs) -> Array:
         return jax.jvp(kernel.profile, (r2,), (jnp.ones_like(r2),))
 
     (value, slope), (_, curvature) = jax.jvp(with_slope, (r2,), (jnp.ones_like(r2),))
+    # (t - s).D is multiplied out into one matrix product, about a centre so that little cancels.
     centre = central_row(y)
     x, y = (x - centre) / scale**2, (y - centre) / scale**2
     own = pairs.spread(jnp.sum(s * x, axis=1), jnp.sum(t * y, axis=1))
     drift = pairs.inner(jnp.hstack([x, s]), jnp.hstack([t, y])) - own[0] - own[1]
     trace = jnp.sum(jnp.broadcast_to(scale**-2, x.shape[1:]))
-    steep = pairs.squared_distances(scale**2) if scale.ndim else r2 / scale**2
-    return value * pairs.inner(s, t) + 2 * slope * (drift - trace) - 4 * curvature * steep
+    D2 = pairs.squared_distances(scale**2) if scale.ndim else r2 / scale**2
+    return value * pairs.inner(s, t) + 2 * slope * (drift - trace) - 4 * curvature * D2

@@ -12,7 +12,7 @@ from kerneljax.core.arrays import dot, float_dtype
 from kerneljax.core.encoded import require
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import check_count
-from kerneljax.kernels.base import DataScale, TileKernel
+from kerneljax.kernels.base import DataScale, TileKernel, check_choice
 from kerneljax.kernels.pairs import Pairs, Points
 from kerneljax.kernels.structured.graph_inputs import Graphs
 from kerneljax.linalg.matches import Counts, as_hash, as_key, mix
@@ -24,6 +24,7 @@ def _graphs(X: PyTree, kernel: Any) -> Graphs:
 
 
 def _present(graph: Graphs) -> Array:
+    """1 for each node, and 0 for padding."""
     return (graph.labels[..., 0] != 0).astype(float_dtype())
 
 
@@ -78,7 +79,7 @@ class WeisfeilerLehman(TileKernel):
         return Counts(jax.vmap(rounds)(graphs), _present(graphs))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        a, b = pairs.a.prepared, pairs.b.prepared
+        a, b = pairs.prepared()
 
         def add(total: Array, level: tuple[Array, Array, Array]) -> tuple[Array, None]:
             weight, x, y = level
@@ -107,7 +108,7 @@ class ShortestPath(TileKernel):
         return paths
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.sparse_inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.sparse_inner(*pairs.prepared())
 
 
 class RandomWalk(TileKernel):
@@ -132,7 +133,11 @@ class RandomWalk(TileKernel):
 
     def prepare(self, X: PyTree) -> Array | None:
         def walks(graph: Graphs) -> Array:
-            extend = lambda ends, _: (self.decay**0.5 * _over_neighbours(graph, ends), ends.sum())  # noqa: E731
+            """Without labels, a graph's features are its walks of each length, decayed."""
+
+            def extend(ends: Array, _: None) -> tuple[Array, Array]:
+                return self.decay**0.5 * _over_neighbours(graph, ends), ends.sum()
+
             return lax.scan(extend, _present(graph), length=self.steps + 1)[1]
 
         graphs = _graphs(X, self)
@@ -140,7 +145,7 @@ class RandomWalk(TileKernel):
 
     def evaluate(self, pairs: Pairs) -> Array:
         if not self.labels:
-            return pairs.inner(pairs.a.prepared, pairs.b.prepared)
+            return pairs.inner(*pairs.prepared())
 
         def block(a: Points, b: Points) -> Array:
             x, y = _graphs(a.inputs, self), _graphs(b.inputs, self)
@@ -154,8 +159,8 @@ class RandomWalk(TileKernel):
 
             return lax.scan(extend, alike, length=self.steps + 1)[1].sum(axis=0)
 
-        widths = (side.inputs.labels.shape[1] for side in (pairs.a, pairs.b))
-        return pairs.blocks(block, next(widths) * next(widths))
+        nodes_a, nodes_b = (side.inputs.labels.shape[1] for side in (pairs.a, pairs.b))
+        return pairs.blocks(block, nodes_a * nodes_b)
 
 
 class Graphlet(TileKernel):
@@ -172,8 +177,7 @@ class Graphlet(TileKernel):
     size: int = 4
 
     def validate(self) -> None:
-        if self.size not in (3, 4):
-            raise ValueError(f"size must be 3 or 4, not {self.size!r}.")
+        check_choice(self.size, "size", 3, 4)
 
     def prepare(self, X: PyTree) -> Array:
         graphs = _graphs(X, self)
@@ -181,13 +185,21 @@ class Graphlet(TileKernel):
         return map_blocks(jax.vmap(self._counts), graphs, most)
 
     def _counts(self, graph: Graphs) -> Array:
-        """Copies of each subgraph, less those that lie inside a denser one."""
+        """Copies of each subgraph, less those that lie inside a denser one.
+
+        A diamond is a clique less one edge, and a paw is a triangle with a tail.
+        """
+
+        def choose_two(x: Array) -> Array:
+            return x * (x - 1) / 2
+
         A = _adjacency(graph)
         degrees, common = A.sum(axis=1), dot(A, A)
-        at_node, choose_two = jnp.sum(A * common, axis=1) / 2, lambda x: x * (x - 1) / 2
+        at_node = jnp.sum(A * common, axis=1) / 2  # the triangles through each node
         triangles = at_node.sum() / 3
         if self.size == 3:
             return jnp.stack([choose_two(degrees).sum() - 3 * triangles, triangles])
+        # The neighbours of each edge's two ends.
         u, v = (jnp.pad(A, ((1, 0), (0, 0)))[end] for end in graph.edges.T.astype(np.int32))
         cliques = jnp.sum(dot(u * v, A) * u * v) / 12
         diamonds = jnp.sum(A * choose_two(common)) / 2 - 6 * cliques
@@ -199,4 +211,4 @@ class Graphlet(TileKernel):
         return jnp.round(jnp.stack([paths, stars, cycles, paws, diamonds, cliques]))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.inner(*pairs.prepared())

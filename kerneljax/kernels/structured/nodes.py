@@ -13,10 +13,10 @@ from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.domains import rows_of
 from kerneljax.kernels.pairs import Pairs
-from kerneljax.kernels.structured.graph_inputs import read_graph
+from kerneljax.kernels.structured.graph_formats import read_graph
 
 
-class _Spectral(TileKernel):
+class _NodeKernel(TileKernel):
     """$U g(\\Lambda) U^T$ for the Laplacian $U \\Lambda U^T$, scaled to a mean variance of one."""
 
     eigenvalues: Array = data()
@@ -24,7 +24,9 @@ class _Spectral(TileKernel):
     checks_inputs: ClassVar[bool] = True
 
     def _start(self, graph: Any, **parameters: Any) -> None:
+        """Set all the fields: the Laplacian's eigenpairs, and a subclass's own `parameters`."""
         A = read_graph(graph).adjacency()
+        # NetworkX lists nodes as they were added. If they are 0, 1, ..., they keep those numbers.
         if hasattr(graph, "is_directed") and set(graph) == set(range(len(A))):
             order = np.argsort(list(graph))
             A = A[np.ix_(order, order)]
@@ -39,14 +41,15 @@ class _Spectral(TileKernel):
         """$\\log g$, up to a constant."""
 
     def prepare(self, X: PyTree) -> Array:
+        # Features sqrt(g) U, with g scaled to sum to the number of nodes.
         halves = jax.nn.log_softmax(self.log_response(self.eigenvalues)) / 2
         return rows_of(self.eigenvectors, X, self, "node") * jnp.exp(halves) * len(halves) ** 0.5
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.inner(*pairs.prepared())
 
 
-class Diffusion(_Spectral):
+class Diffusion(_NodeKernel):
     """$\\exp(-\\ell^2 L / 2)$ for the Laplacian $L$, scaled to a mean variance of one.
 
     The inputs are node numbers. `graph` is an edge list, a matrix of weights or a NetworkX graph,
@@ -66,7 +69,7 @@ class Diffusion(_Spectral):
         return -0.5 * self.lengthscale**2 * eigenvalues
 
 
-class GraphMatern(_Spectral):
+class GraphMatern(_NodeKernel):
     """$(2 \\nu / \\ell^2 + L)^{-\\nu}$ (Borovitskiy et al. 2021), otherwise like `Diffusion`.
 
     Both parameters train. As $\\nu$ grows it tends to `Diffusion`.

@@ -64,6 +64,7 @@ def encode_sets(sets: Iterable[Any], weights: Iterable[Any] | None = None) -> Se
 
 
 def _flat(tree: PyTree) -> PyTree:
+    """The points of all sets as one batch."""
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
@@ -84,6 +85,7 @@ class SetMean(TileKernel):
         check_kernel_type(self.kernel)
 
     def prepare(self, X: PyTree) -> tuple[Points | None, Array]:
+        """Each set's prepared points, or None if all sets are empty, and their shares of it."""
         sets = require(X, Sets, self, "encode_sets")
         if not sets.points.size:
             return None, sets.weights
@@ -123,7 +125,8 @@ class SetRBF(TileKernel):
     """$\\exp(-\\text{MMD}^2 / 2 \\ell^2)$, for the biased MMD between two sets under `kernel`.
 
     The MMD is a difference of means of `kernel`. Where their rounding would move a value by 1%, as
-    in float32 for a linear kernel far from the origin, that value is NaN and a fit raises.
+    in float32 for a linear kernel far from the origin, that value is NaN and a fit raises. A pair
+    of sets takes O(size^2) time.
 
     >>> X = kj.encode_sets([[1, 3], [4]])
     >>> print(f"{kj.SetRBF(kj.Linear(), lengthscale=2.0)(X)[0, 1]:.4f}")
@@ -142,20 +145,23 @@ class SetRBF(TileKernel):
         return points.prepared, mean.diagonal(points)
 
     def _squared_discrepancies(self, pairs: Pairs) -> Array:
-        left, right = pairs.spread(pairs.a.prepared[1], pairs.b.prepared[1])
+        left, right = pairs.spread(*pairs.part(1).prepared())
         return not_below_zero(left + right - 2 * SetMean(self.kernel).evaluate(pairs.part(0)))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        left, right = pairs.spread(pairs.a.prepared[1], pairs.b.prepared[1])
+        left, right = pairs.spread(*pairs.part(1).prepared())
         exponent = self._squared_discrepancies(pairs) / (2 * self.lengthscale**2)
         rounding = epsilon() * (left + right) / (2 * self.lengthscale**2)
+        # A value is safe if its exponent is accurate, or is so large that it is all but zero.
         is_resolved = (rounding <= 1e-2) | (exponent >= 10 + 4 * rounding)
         return nan_unless(is_resolved, decay(-exponent))
 
     def scaled_to(self, scale: DataScale) -> Self:
         unit = scale._replace(variance=jnp.ones_like(scale.variance))
         scaled = self.replace(kernel=SetMean(self.kernel).scaled_to(unit).kernel)
-        points, others = scaled.points(scale.X), np.roll(np.arange(len(scale.X)), len(scale.X) // 3)
+        # The lengthscale is the typical MMD between a set and one a third of the way round.
+        n, points = len(scale.X), scaled.points(scale.X)
+        others = np.roll(np.arange(n), n // 3)
         squares = scaled._squared_discrepancies(MatchedPairs(points, take(points, others)))
         spread = safe_sqrt(weighted_mean(squares, scale.weights * scale.weights[others]))
         return scaled.retune(lengthscale=jnp.where(spread > 0, spread, self.lengthscale))

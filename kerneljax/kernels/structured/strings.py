@@ -68,7 +68,7 @@ class Spectrum(TileKernel):
         return Counts(keys, (windows[-1][..., 0] > 0).astype(float_dtype()))
 
     def evaluate(self, pairs: Pairs) -> Array:
-        return pairs.sparse_inner(pairs.a.prepared, pairs.b.prepared)
+        return pairs.sparse_inner(*pairs.prepared())
 
 
 class Subsequence(TileKernel):
@@ -105,22 +105,30 @@ class Subsequence(TileKernel):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _subsequences(length: int, decay: Array, x: Array, y: Array) -> Array:
     """The kernel between the rows of `x` and `y`, by explicit features if they use few symbols."""
-    symbols, capacity = jnp.append(x, y), min(int((_FEATURES + 0.5) ** (1 / length)), 32)
+    symbols = jnp.append(x, y)
+    capacity = min(int((_FEATURES + 0.5) ** (1 / length)), 32)  # the largest alphabet to list for
 
     def following(last: Array, _: None) -> tuple[Array, Array]:
         symbol = jnp.min(symbols, where=symbols > last, initial=jnp.inf)
         return symbol, symbol
 
+    # The distinct symbols in order, and then infinity. One spare place shows whether all fit.
     alphabet = lax.scan(following, jnp.zeros((), x.dtype), length=capacity + 1)[1]
+
+    def features(strings: Array) -> Array:
+        return _features(length, decay, strings.T[..., None] == alphabet[:-1])
+
     return lax.cond(
         alphabet[-1] == jnp.inf,
-        lambda: inner(*(_features(length, decay, z.T[..., None] == alphabet[:-1]) for z in (x, y))),
+        lambda: inner(features(x), features(y)),
         lambda: _by_table(length, decay, x.T[:, :, None], y.T[:, None, :]),
     )
 
 
 def _features(length: int, decay: Array, is_symbol: Array) -> Array:
     """The weight of every subsequence in each string, from `(positions, strings, alphabet)`."""
+    # ending[p, s, u] weighs the subsequence u of string s where it ends at position p. Each level
+    # appends a letter c to all that ended before p. The last one also sums over p.
     ending = letters = decay * is_symbol
     for level in range(1, length):
         before = lax.scan(lambda sofar, new: (decay * sofar + new, sofar), 0 * ending[0], ending)[1]
