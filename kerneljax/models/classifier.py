@@ -58,10 +58,12 @@ class Classifier(Module):
 
     @property
     def bias(self) -> Array:
+        """A scalar for two classes, and else one a machine."""
         return self.function.bias
 
     @property
     def info(self) -> Info:
+        """The report on the fit."""
         return self.function.info
 
     def rkhs_norm(self) -> Array:

@@ -26,8 +26,10 @@ def learn_kernel_weights(
     such as normalised ones. A step is one fit, and it is not traceable.
 
     Args:
-        tol: at the optimum, all kernels in use lower the objective as fast as the best. This is the
-            fraction by which one may fall short; the `loss` of the result is by how much one does.
+        tol: at the optimum, every kernel in use lowers the objective as fast as the best one does.
+            The search stops when none falls short of the best by more than this fraction. The
+            `loss` of the result is the shortfall that is left.
+        max_steps: after this many, the last weights are returned with a `ConvergenceWarning`.
         **data: passed on to `fit`, such as `mask=` or `sample_weight=`.
 
     >>> X = np.random.default_rng(0).normal(size=(60, 2))
@@ -47,7 +49,7 @@ def learn_kernel_weights(
     def gains(weights: np.ndarray) -> np.ndarray:
         """Twice the rate at which each weight lowers the objective: `a.K_m a`."""
         f = at(weights).fit(*([X] if y is None else [X, y]), **data)
-        f = getattr(f, "function", f)
+        f = getattr(f, "function", f)  # a classifier holds its expansion
         parts = (KernelExpansion(part, f.X, f.weights) for part in f.kernel.parts)
         return np.array([np.sum(part.rkhs_norm() ** 2) for part in parts], float)
 

@@ -23,7 +23,8 @@ class Labels(Module):
     Attributes:
         index: each row's position in `classes`, or -1 if its label is none of them.
         classes: in sorted order.
-        largest: a bound on the rows of any two classes together.
+        largest: a bound on the rows of any two classes together, which sets the shape of a
+            one-vs-one problem.
         hidden: labels that have a class weight, but only in masked rows.
     """
 
@@ -68,30 +69,44 @@ def as_labels(
             "them as classes=(0, 1), say."
         )
     if is_traced(values):
-        if not all(isinstance(label, numbers.Real) for label in classes or ()):
-            raise TypeError(f"A traced y holds numbers, but classes is {classes}.")
-        matches = values[:, None] == np.asarray(classes, values.dtype if is_float(values) else None)
-        return Labels(jnp.where(matches.any(1), matches.argmax(1), -1), classes or (), rows.n)
+        return _from_traced(values, classes or ())
+    return _from_concrete(np.asarray(values), mask, classes, class_weight)
 
-    kept = np.ones(rows.n, bool) if mask is None or is_traced(mask) else np.asarray(mask, bool)
-    distinct, inverse = _distinct(np.asarray(values)[kept])
-    classes = classes and tuple(_spelling(label, distinct) for label in classes)
+
+def _from_traced(values: Any, classes: tuple[Any, ...]) -> Labels:
+    if not all(isinstance(label, numbers.Real) for label in classes):
+        raise TypeError(f"A traced y holds numbers, but classes is {classes}.")
+    matches = values[:, None] == np.asarray(classes, values.dtype if is_float(values) else None)
+    return Labels(jnp.where(matches.any(1), matches.argmax(1), -1), classes, len(values))
+
+
+def _from_concrete(
+    values: np.ndarray, mask: Any, classes: tuple[Any, ...] | None, class_weight: Any
+) -> Labels:
+    n = len(values)
+    kept = np.ones(n, bool) if mask is None or is_traced(mask) else np.asarray(mask, bool)
+    distinct, inverse = _distinct(values[kept])
+    if classes is not None:
+        classes = tuple(_spelling(label, distinct) for label in classes)
     if not is_traced(mask):
         _check(distinct, classes, int(kept.sum()))
     classes = classes or _sorted(distinct)
     position = {label: i for i, label in enumerate(classes)}
-    index = np.full(rows.n, -1, np.int32)
+    index = np.full(n, -1, np.int32)
     index[kept] = np.array([position.get(label, -1) for label in distinct], np.int32)[inverse]
-    pair = np.sort(np.bincount(index[index >= 0], minlength=2))[-2:].sum()
-    # In steps of about a fifth, so that like data share compiled code.
-    largest = math.ceil(2 ** (math.ceil(4 * math.log2(max(pair, 1))) / 4))
-    # Gathering a pair's rows pays only if they are few.
-    is_few = len(classes) > 2 and 2 * largest <= rows.n
     hidden = ()
     if isinstance(class_weight, tuple) and not kept.all():
-        masked = set(_distinct(np.asarray(values)[~kept])[0]) - set(classes)
+        masked = set(_distinct(values[~kept])[0]) - set(classes)
         hidden = tuple(label for label, _ in class_weight if _spelling(label, masked) in masked)
-    return Labels(on_device(index), classes, largest if is_few else rows.n, hidden)
+    return Labels(on_device(index), classes, _pair_bound(index, len(classes)), hidden)
+
+
+def _pair_bound(index: np.ndarray, n_classes: int) -> int:
+    """A bound on the rows of any two classes; all rows, unless gathering so few would pay."""
+    pair = np.sort(np.bincount(index[index >= 0], minlength=2))[-2:].sum()
+    # In steps of about a fifth, so that like data share compiled code.
+    bound = math.ceil(2 ** (math.ceil(4 * math.log2(max(pair, 1))) / 4))
+    return bound if n_classes > 2 and 2 * bound <= len(index) else len(index)
 
 
 def decode(index: Array, classes: tuple[Any, ...]) -> np.ndarray:
@@ -165,6 +180,7 @@ def _as_list(values: np.ndarray) -> list[Any]:
 
 
 def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The distinct labels, and each row's position among them."""
     if values.dtype != object:
         distinct, inverse = np.unique(values, return_inverse=True)
         return _as_list(distinct), inverse
@@ -188,7 +204,7 @@ def _spelling(label: Any, among: Iterable[Any]) -> Any:
 def _sorted(labels: list[Any]) -> tuple[Any, ...]:
     try:
         return tuple(sorted(labels))
-    except TypeError:
+    except TypeError:  # labels of types that cannot be compared
         return tuple(sorted(labels, key=lambda label: (type(label).__name__, repr(label))))
 
 

@@ -26,9 +26,8 @@ def as_method(multiclass: Any) -> Method:
     code = np.asarray(multiclass)
     if code.ndim != 2 or not np.isin(code, (-1, 0, 1)).all():
         raise ValueError("A multiclass code must be a matrix of -1, 0 and 1, with a row a class.")
-    if not np.all((code > 0).any(0) & (code < 0).any(0)) or len(np.unique(code, axis=0)) < len(
-        code
-    ):
+    has_both_signs = np.all((code > 0).any(axis=0) & (code < 0).any(axis=0))
+    if not has_both_signs or len(np.unique(code, axis=0)) < len(code):
         raise ValueError("A multiclass code needs distinct rows, and -1 and 1 in each column.")
     return tuple(map(tuple, code.astype(int).tolist()))
 
@@ -57,6 +56,7 @@ class Scheme:
 
     @property
     def n_outputs(self) -> int:
+        """The number of machines. The pairs of many classes are counted without listing them."""
         k = self.n_classes
         return k * (k - 1) // 2 if self.method == "ovo" else self.code().shape[1]
 
@@ -70,9 +70,9 @@ class Scheme:
         if self.method == "ovo":
             earlier, later = np.triu_indices(k, 1)
             return (np.arange(k)[:, None] == later) * 1 - (np.arange(k)[:, None] == earlier)
-        if self.method != "ecoc":
+        if self.method in ("ovr", "crammer_singer"):
             return 2 * np.eye(k, dtype=int) - 1
-        if k <= 6:  # every split of the classes
+        if k <= 6:  # every split of the classes: column j holds the bits of j + 1
             return 2 * (np.arange(1, 2 ** (k - 1)) >> np.arange(k)[:, None] & 1) - 1
         # Any two rows of a Hadamard matrix differ in half their entries.
         return hadamard(1 << (k - 1).bit_length())[:k, 1:]
@@ -120,10 +120,12 @@ class Scheme:
 def _pairs(labels: Labels) -> tuple[Array, Array]:
     """The rows of each pair of classes, padded to one length, and their signs."""
     k = len(labels.classes)
+    # In this order each class is one run of rows, after those that have no class.
     order = jnp.argsort(labels.index)
     edges = jnp.cumsum(jnp.bincount(labels.index + 1, length=k + 1))
     starts, counts = edges[:-1, None], jnp.diff(edges)[:, None]
     earlier, later = np.triu_indices(k, 1)
+    # A pair lists its earlier class, then its later one, and then padding, whose sign is zero.
     place = jnp.arange(labels.largest)
     beyond = place - counts[earlier]
     signs = jnp.where(beyond < 0, -1, beyond < counts[later]).astype(float_dtype())
