@@ -39,7 +39,11 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     header = {"format": FORMAT, "x64": not is_single(), "tree": tree}
     entries = {f"array_{i}": array for i, array in enumerate(writer.arrays)}
     entries[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    _write_whole(path, entries)
 
+
+def _write_whole(path: str | os.PathLike[str], entries: dict[str, np.ndarray]) -> None:
+    """Write a draft beside the file and rename it, so that a crash leaves any older file intact."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
@@ -65,6 +69,14 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         like: supplies the code of custom classes, networks and functions; the values come from
             the file. It is the kernel or unfitted model that holds them, or an object like the
             saved one, and must match the file in types and shapes.
+
+    >>> import tempfile
+    >>> class Bump(kj.Module):
+    ...     width: jax.Array
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     kj.save(f"{folder}/bump.npz", Bump(2.5))
+    ...     kj.load(f"{folder}/bump.npz", like=Bump(1.0))
+    Bump(width=2.5)
     """
     with open(path, "rb") as file:
         try:
@@ -83,9 +95,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
             f"{FORMAT}. Upgrade it."
         )
     try:
-        return Reader(entries, not header["x64"]).read(
-            header["tree"], NOTHING if like is None else like
-        )
+        reader = Reader(entries, was_single=not header["x64"])
+        return reader.read(header["tree"], NOTHING if like is None else like)
     except KeyError as error:
         raise ValueError(
             f"{path} names {error}, which this kerneljax does not have. The file is damaged, or "
@@ -96,7 +107,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 def _entries(file: BinaryIO) -> dict[str, np.ndarray]:
     entries = {}
     with zipfile.ZipFile(file) as archive:
-        archive.getinfo(f"{_HEADER}.npy")
+        archive.getinfo(f"{_HEADER}.npy")  # a foreign archive fails here, before it is read
         for name in archive.namelist():
             with archive.open(name) as entry:
                 array = np.lib.format.read_array(entry, allow_pickle=False)

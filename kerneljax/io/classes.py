@@ -10,7 +10,7 @@ import inspect
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,16 +20,29 @@ from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm.origin import Origin
 
 SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
-# Class labels that JSON lacks: the type, and the ways to and from a plain value.
-LABELS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "bytes": (bytes, bytes.hex, bytes.fromhex),
-    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "decimal": (decimal.Decimal, str, decimal.Decimal),
-    "fraction": (fractions.Fraction, str, fractions.Fraction),
-    "uuid": (uuid.UUID, str, uuid.UUID),
-    "timedelta": (
+
+
+class LabelType(NamedTuple):
+    """A type of class label that JSON lacks, with the ways to and from a value that it has."""
+
+    cls: type
+    to_plain: Callable[[Any], Any]
+    from_plain: Callable[[Any], Any]
+
+
+def _in_iso_format(cls: Any) -> LabelType:
+    return LabelType(cls, cls.isoformat, cls.fromisoformat)
+
+
+LABELS = {
+    "bytes": LabelType(bytes, bytes.hex, bytes.fromhex),
+    "datetime": _in_iso_format(datetime.datetime),  # before date, of which it is a subclass
+    "date": _in_iso_format(datetime.date),
+    "time": _in_iso_format(datetime.time),
+    "decimal": LabelType(decimal.Decimal, str, decimal.Decimal),
+    "fraction": LabelType(fractions.Fraction, str, fractions.Fraction),
+    "uuid": LabelType(uuid.UUID, str, uuid.UUID),
+    "timedelta": LabelType(
         datetime.timedelta,
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: datetime.timedelta(*parts),

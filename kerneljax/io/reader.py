@@ -25,6 +25,7 @@ from kerneljax.io.classes import (
 from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.base import Kernel, all_parts
 
+# Where `like` has no counterpart to a node. None will not do, since a field may hold it.
 NOTHING: Any = object()
 # What a fitted model takes over from its model beside kernels, and can hold a user's code.
 _SHARED = ("mean", "likelihood", "classes")
@@ -32,9 +33,14 @@ Shared = dict[str, list[Any]]
 
 
 class Reader:
-    """`like` is an object of the saved type, or else the kernel or model that was fitted.
+    """Walks a description and the user's `like` side by side.
 
-    `shared` has, by field, the parts of such a model that may have gone into the fitted one.
+    Where `like` has the saved type, the two are matched field by field. But a fitted model may be
+    read like the kernel or model that it was fitted from, which has other fields. Its parts are
+    then offered by name, in `shared`, to whichever fields of the fitted model they went into.
+
+    Attributes:
+        was_single: whether the file was written without x64, so that its float32 is widened.
     """
 
     def __init__(
@@ -44,6 +50,7 @@ class Reader:
         self._used_shared = False
 
     def read(self, node: Any, like: Any, path: str = "") -> Any:
+        """What `node` describes. `path` names it in errors."""
         if not isinstance(node, dict):
             return node
         kind, value = next(iter(node.items()))
@@ -52,7 +59,7 @@ class Reader:
         if kind == "key":
             return jax.random.wrap_key_data(self.read(node["data"], NOTHING, path), impl=value)
         if kind in LABELS:
-            return LABELS[kind][2](value)
+            return LABELS[kind].from_plain(value)
         if kind in SEQUENCES:
             return SEQUENCES[kind](self._items(value, like, path))
         if kind == "dict":
@@ -73,9 +80,11 @@ class Reader:
             raise _mismatch(path, f"an array of shape {array.shape}", found)
         if kind != "array":
             return array if kind == "numpy" else array[()]
-        if (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype and (
-            array.dtype.kind not in "iu" or np.any(array.astype(narrow) != array)
-        ):
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        is_exact = narrow == array.dtype or (
+            array.dtype.kind in "iu" and np.array_equal(array.astype(narrow), array)
+        )
+        if not is_exact:
             raise ValueError(
                 f"The file holds {array.dtype}, which JAX would round to {narrow}. {USE_X64}"
             )
@@ -101,6 +110,7 @@ class Reader:
         return record
 
     def _first_match(self, node: Any, likes: list[Any], path: str) -> Any:
+        """`node`, read like the first of `likes` that fits; or else the error of the first."""
         self._used_shared, reader = True, Reader(self.arrays, self.was_single)
         try:
             return reader.read(node, likes[0], path)
@@ -161,6 +171,7 @@ class Reader:
         raise _mismatch(path, name, name_of(like.function if isinstance(like, Closure) else like))
 
     def _function(self, node: dict, like: Closure | Captured, path: str) -> Captured:
+        """The user's function with the saved arrays, provided that it gives the saved results."""
         constants, results = (self.read(node[k], NOTHING, path) for k in ("constants", "results"))
         is_traced = isinstance(like, Captured)
         calls = like.calls() if is_traced else self.read(node["calls"], NOTHING, path)
@@ -175,13 +186,13 @@ class Reader:
 
     def _agree(self, found: Any, saved: Any) -> bool:
         found, saved = np.asarray(found, float), np.asarray(saved, float)
-        room = (1e-4 if self.was_single else 1e-10) * np.abs(saved[np.isfinite(saved)]).max(
-            initial=0
-        )
+        size = np.abs(saved[np.isfinite(saved)]).max(initial=0)
+        room = (1e-4 if self.was_single else 1e-10) * size
         return found.shape == saved.shape and np.allclose(found, saved, 0, room, equal_nan=True)
 
 
 def _shared_parts(like: Module) -> Shared:
+    """For each field of a fitted model, the parts of `like` that may have gone into it."""
     if isinstance(like, FeatureMap):
         return _shared_parts(like.as_kernel()) | {"features": [like]}
     if isinstance(like, Kernel):

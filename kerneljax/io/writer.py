@@ -25,10 +25,15 @@ class Writer:
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
+        # An array that occurs twice is stored once. It is kept here, so that its id is not reused.
         self._seen: dict[int, tuple[Any, dict]] = {}
 
     def describe(self, node: Any, is_held: bool = True) -> Any:
-        """`is_held` if a model holds the node, so that an unknown object may be taken for code."""
+        """The description of `node`.
+
+        An unknown object that `is_held` by a model is taken for code, and only its name is kept.
+        Elsewhere it would be data that is lost, so it is refused.
+        """
         kind = type(node)
         if node is None or kind in (bool, int, float, str):
             return node
@@ -41,9 +46,9 @@ class Writer:
             return {kind.__name__: [self.describe(item, is_held) for item in items]}
         if kind is dict:
             return {"dict": [[self.describe(x, is_held) for x in pair] for pair in node.items()]}
-        for name, (label_type, to_plain, _) in LABELS.items():
-            if isinstance(node, label_type):
-                return {name: to_plain(node)}
+        for name, label in LABELS.items():
+            if isinstance(node, label.cls):
+                return {name: label.to_plain(node)}
         if kind is Foreign:
             return {"foreign": self.describe(node.whole())}
         if kind is Captured:
