@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kerneljax import plot, testing
+from kerneljax import testing
 from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError, Status
 from kerneljax.core.fields import data, interval, positive, static
 from kerneljax.core.inputs import shard_rows

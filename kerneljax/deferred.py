@@ -1,5 +1,6 @@
 """Public names that load at first use. Each class costs a millisecond or two to define."""
 
+import kerneljax.plot as plot  # `from kerneljax import` would ask the package, which asks here
 from kerneljax.io.archive import load, save
 from kerneljax.kernels.gradients import EmpiricalNTK, Fisher
 from kerneljax.kernels.neural import NNGP, NTK, ArcCosine
@@ -93,5 +94,6 @@ __all__ = [
     "load",
     "natural_gradients",
     "optimize_acquisition",
+    "plot",
     "save",
 ]

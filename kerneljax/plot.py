@@ -1,6 +1,11 @@
 """Pictures of kernels, models and tests. They need matplotlib: install the `plot` extra.
 
 Each function draws on `ax`, or on a new figure, and returns the axes.
+
+>>> from matplotlib.figure import Figure
+>>> ax = kj.plot.profile(kj.RBF(2.0), np.linspace(-5, 5), ax=Figure().subplots())
+>>> ax.get_ylabel()
+'k(x, 0)'
 """
 
 from collections.abc import Sequence
@@ -45,7 +50,7 @@ def posterior(
     """
     if check_count(draws, "draws", 0) and key is None:
         raise ValueError("draws are random: pass key=jax.random.key(0).")
-    x, ax = np.sort(_columns(x, "x", 1)[:, 0]), _axes(ax)
+    x, ax = _abscissae(x), _axes(ax)
     moments = post.mean_and_variance(x, include_noise=include_noise)
     means, variances = (np.asarray(moment).reshape(len(x), -1).T for moment in moments)
     paths = post.sample(x, draws, key=key) if key is not None and draws else np.empty(0)
@@ -86,7 +91,7 @@ def profile(
     kernel: Kernel, x: Any, *, at: float = 0.0, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
     """`k(x, at)` over one input `x`."""
-    x, ax = np.sort(_columns(x, "x", 1)[:, 0]), _axes(ax)
+    x, ax = _abscissae(x), _axes(ax)
     ax.plot(x, kernel(x, [at])[:, 0], label=label)
     ax.set(xlabel="x", ylabel=f"k(x, {at:g})")
     return ax
@@ -97,7 +102,8 @@ def decision_regions(
 ) -> "Axes":
     """Where a classifier, clustering or one-class SVM predicts what, around `X` of two features.
 
-    Support vectors are ringed, and a two-class SVM's margins are dashed.
+    With `y` the points are coloured by their labels. `resolution` is the side of the grid that is
+    predicted. Support vectors are ringed, and a two-class SVM's margins are dashed.
     """
     given, X = X, _columns(X, "X", 2)
     is_one_class, is_clustering = type(f) is Region, type(f) in (Clusters, SpectralClusters)
@@ -139,7 +145,10 @@ def _predicted(f: Any, grid: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
 
 
 def _support(function: Any) -> tuple[np.ndarray | None, bool]:
-    """Its support vectors, if any, and whether none is beyond the margins, as in an SVM."""
+    """Its support vectors, if it has any, and whether it has margins.
+
+    An SVM is known by its outputs: no support vector lies beyond the margin, and some lie on it.
+    """
     if not isinstance(function, KernelExpansion):
         return None, False
     compact = function.compact()
@@ -157,6 +166,7 @@ def _colours(n: int) -> list[Any]:
 
 
 def _shading(colours: list[Any], edges: np.ndarray) -> dict[str, Any]:
+    """The options of a mesh that has a pale shade of each class's colour."""
     from matplotlib.colors import from_levels_and_colors, to_rgb
 
     pale = [0.8 + 0.2 * np.array(to_rgb(colour)) for colour in colours]
@@ -222,11 +232,14 @@ def _columns(X: Any, name: str, *allowed: int) -> np.ndarray:
     array = np.asarray(X, float)
     array = array.reshape(len(array), -1)
     if array.shape[1] not in allowed:
-        features = " or ".join(map(str, allowed))
-        raise ValueError(
-            f"To be drawn, {name} needs {features} columns, but has shape {array.shape}."
-        )
+        needed = "1 column" if allowed == (1,) else f"{' or '.join(map(str, allowed))} columns"
+        raise ValueError(f"To be drawn, {name} needs {needed}, but has shape {array.shape}.")
     return array
+
+
+def _abscissae(x: Any) -> np.ndarray:
+    """One feature in order, so that a line through its values does not double back."""
+    return np.sort(_columns(x, "x", 1)[:, 0])
 
 
 def _grid(X: np.ndarray, resolution: int) -> list[np.ndarray]:

@@ -50,10 +50,9 @@ def check_kernel(kernel: Kernel, X: Any = None, *, n_features: int = 2) -> None:
     require_same(mean, K.mean(axis=1), "has a matvec that differs from its matrix")
 
     theta, rebuild = unconstrain(kernel)
-    gradients = jax.jit(jax.grad(lambda t, X: rebuild(t)(X).sum(), (0, 1), allow_int=True))(
-        theta, X
-    )
-    named = [*gradients[0].items(), *(("the inputs", g) for g in jax.tree.leaves(gradients[1]))]
+    gradients = jax.grad(lambda theta, X: rebuild(theta)(X).sum(), (0, 1), allow_int=True)
+    in_theta, in_X = jax.jit(gradients)(theta, X)
+    named = [*in_theta.items(), *(("the inputs", leaf) for leaf in jax.tree.leaves(in_X))]
     for name, gradient in named:
         _require(
             not is_float(gradient) or np.isfinite(gradient).all(),

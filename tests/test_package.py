@@ -16,7 +16,9 @@ def test_importing_starts_no_device_and_loads_no_extra():
     script = (
         "import sys, jax, kerneljax; jax.config.update('jax_num_cpu_devices', 3);"
         "assert jax.device_count('cpu') == 3;"
-        "assert not {'matplotlib', 'sklearn', 'pandas'} & set(sys.modules)"
+        "assert not {'matplotlib', 'sklearn', 'pandas'} & set(sys.modules);"
+        "assert 'kerneljax.models.components' not in sys.modules;"  # it loads at first use
+        "assert kerneljax.plot.gram and kerneljax.KernelPCA"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -32,7 +32,7 @@ def test_posterior_and_components(ax):
     ax.clear()
     lines = {line.get_label(): line for line in kj.plot.components(post, x, ax=ax).lines}
     close(lines["line"].get_ydata() + lines["wave"].get_ydata(), mean)
-    with pytest.raises(ValueError, match=r"needs 1 columns, but has shape \(30, 2\)"):
+    with pytest.raises(ValueError, match=r"needs 1 column, but has shape \(30, 2\)"):
         kj.plot.posterior(post, X, ax=ax)
 
 
