@@ -1,4 +1,7 @@
-"""A network inside a kernel learns a jump that a stationary kernel can only ring around."""
+"""A network inside a kernel learns a jump that a stationary kernel can only ring around.
+
+Writes deep_kernel.png.
+"""
 
 import equinox as eqx
 import jax
@@ -41,10 +44,9 @@ models = {
     "warped by a module": as_module,
     "warped by a closure": with_closure(params),
 }
-figure, panels = plt.subplots(1, 3, figsize=(11, 3.3), sharey=True, layout="constrained")
+figure, panels = plt.subplots(1, 3, figsize=(11, 3.6), sharey=True, layout="constrained")
 for axes, (name, gp) in zip(panels, models.items(), strict=True):
-    mean, variance = gp.condition(x, y).mean_and_variance(grid, include_noise=True)
-    axes.fill_between(grid, mean - 2 * variance**0.5, mean + 2 * variance**0.5, alpha=0.3)
-    axes.plot(grid, mean, x, y, "k.", markersize=3)
-    axes.set(title=f"{name}: loss {gp.loss(x, y):.0f}", xlabel="x")
+    kj.plot.posterior(gp.condition(x, y), grid, data=(x, y), include_noise=True, ax=axes)
+    axes.set(title=f"{name}\nlog marginal likelihood {-gp.loss(x, y):.0f}", xlabel="x")
 figure.savefig("deep_kernel.png", dpi=120)
+print("wrote deep_kernel.png")

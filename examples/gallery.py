@@ -1,4 +1,7 @@
-"""Each kernel on the line: its values from one point, above three draws from its prior."""
+"""Each kernel on the line: its values from one point, above three draws from its prior.
+
+Writes gallery.png.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -42,3 +45,4 @@ for cell, (name, entry) in zip(figure.subfigures(4, 5).flat, KERNELS.items(), st
     above.set_title(name, fontsize=10)
     below.plot(x, root @ rng.normal(size=(len(x), 3)), linewidth=1)
 figure.savefig("gallery.png", dpi=80)
+print("wrote gallery.png")

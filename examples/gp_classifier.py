@@ -25,9 +25,10 @@ two = gp.condition(X, y).predict_proba(grid)[:, 1].reshape(100, 100)
 three = gp.condition(spiral, arm).predict_proba(grid).reshape(100, 100, 3)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4.6), layout="constrained")
-filled = left.contourf(axis, axis, two, np.linspace(0, 1, 11), cmap="coolwarm")
-figure.colorbar(filled, ax=left, label="probability of red")
-left.scatter(*X.T, c=y, cmap="coolwarm", edgecolors="k", s=22)
+levels = np.linspace(0, 1, 12)  # the middle band, around a half, is grey
+filled = left.contourf(axis, axis, two, levels, cmap="coolwarm")
+figure.colorbar(filled, ax=left, label="probability of red", ticks=[0, 0.25, 0.5, 0.75, 1])
+left.scatter(*X.T, c=y, cmap="coolwarm", edgecolors="w", s=22)
 left.set(title="Two classes, tuned by the marginal likelihood", aspect="equal")
 colours = 0.3 + 0.7 * (1 - np.eye(3))  # cyan, magenta and yellow, which mix to grey
 right.imshow(np.clip(three @ colours, 0, 1), extent=(-3.5, 3.5) * 2, origin="lower")

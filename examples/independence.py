@@ -38,3 +38,4 @@ for axes, penalty in zip(panels, (0.0, 1.0), strict=True):
 figure.colorbar(dots, label="nuisance variable")
 figure.suptitle("Held-out features")
 figure.savefig("independence.png", dpi=120)
+print("wrote independence.png")

@@ -1,6 +1,7 @@
 """Predict a property of molecules at a temperature: a graph kernel times a kernel on numbers.
 
 The molecules and the property are simulated. It depends on the bonds and on the branching.
+Writes molecules.png.
 """
 
 import jax
@@ -34,5 +35,6 @@ print(kj.parameter_table(gp))
 figure, axes = plt.subplots(figsize=(5, 4.5), layout="constrained")
 axes.axline((0, 0), slope=1, color="0.7")
 axes.errorbar(y_new, mean, 2 * np.sqrt(variance), fmt=".")
-axes.set(xlabel="measured", ylabel="predicted, with two deviations", title="new molecules")
+axes.set(xlabel="measured", ylabel="predicted, with two deviations", title="Held-out molecules")
 figure.savefig("molecules.png", dpi=120)
+print("wrote molecules.png")

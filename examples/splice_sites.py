@@ -1,6 +1,7 @@
 """Find splice sites in DNA with string kernels, and let an SVM choose among them.
 
 The sequences are simulated: a donor site is a noisy copy of a motif, at a place that varies.
+Writes splice_sites.png.
 """
 
 import matplotlib.pyplot as plt
@@ -42,3 +43,4 @@ right.hist([scores[~y_test], scores[y_test]], 20, label=["no site", "site"])
 right.set(xlabel="score on new sequences", title=f"accuracy {accuracy:.0%}")
 right.legend()
 figure.savefig("splice_sites.png", dpi=120)
+print("wrote splice_sites.png")

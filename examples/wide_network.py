@@ -1,4 +1,7 @@
-"""Gradient descent on a wide network learns what ridge on its neural tangent kernel predicts."""
+"""Gradient descent on a wide network learns what ridge on its neural tangent kernel predicts.
+
+Writes wide_network.png.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -40,3 +43,4 @@ left.set(xlabel="x", title="the tangent kernel k(x, 1)")
 right.set(xlabel="x", title="the trained network, and ridge")
 left.legend()
 figure.savefig("wide_network.png", dpi=120)
+print("wrote wide_network.png")
