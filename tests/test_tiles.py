@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 
 import kerneljax as kj
 from kerneljax.linalg import platform
+from kerneljax.linalg.special import cos_and_sin
 from tests.helpers import close, normal, scratch_bytes
 from tests.zoo import Gibbs
 
@@ -55,6 +56,25 @@ def test_a_matrix_filled_by_tiles_is_the_whole_one(m):
         gradients, K = matrix_and_gradients()
     jax.tree.map(close, (gradients, K), whole)
     assert m or (np.array_equal(K, K.T) and np.all(np.diag(K) == 1))
+
+
+def test_features_filled_by_blocks_are_the_whole_ones():
+    phi, X = kj.fourier_features(kj.RBF(0.7), 5, 2, key=jax.random.key(0)), normal(4500, 2)
+    total = lambda call: lambda phi, X: (jnp.sum((F := call(phi, X)) ** 3), F)
+    filled, whole = (
+        jax.jit(jax.grad(total(call), (0, 1), has_aux=True))(phi, X)
+        for call in (type(phi).__call__, type(phi).transform)
+    )
+    jax.tree.map(close, filled, whole)
+
+
+def test_the_quick_cosine_and_sine_are_right_to_rounding(dtype):
+    x = np.concatenate([np.linspace(-7, 7, 1001), 1e3 * normal(99), [1e-9]]).astype(dtype)
+    (cos, sin), slopes = jax.jit(lambda x: jax.jvp(cos_and_sin, (x,), (1 + 0 * x,)))(x)
+    exact, limit = x.astype(np.longdouble), 2 * np.finfo(dtype).eps * np.abs(x)
+    assert np.all(np.abs(sin - np.sin(exact).astype(dtype)) <= limit)
+    assert np.all(np.abs(cos - np.cos(exact).astype(dtype)) <= limit + 2 * np.finfo(dtype).eps)
+    close(np.stack(slopes), np.stack([-sin, cos]), 1e-6)
 
 
 def test_v_must_match_y():

@@ -1,10 +1,12 @@
-"""Keeping hand-written derivatives alive for second derivatives."""
+"""Help with JAX's transforms: hand-written derivatives that nest, and branches under `vmap`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array
 
 from kerneljax.core.arrays import float_dtype
 from kerneljax.core.mesh import as_varying, varying_axes
@@ -33,3 +35,14 @@ def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
     start = as_varying(start, varying_axes(args))
     solve = lambda _, pair: shifted(1, value, pair)  # noqa: E731
     return jax.lax.custom_linear_solve(equations, start, solve, symmetric=True)[0]
+
+
+@custom_vmap
+def in_whole_batch(condition: Array) -> Array:
+    """One decision for all members under `vmap`, where `cond` would else run both branches."""
+    return condition
+
+
+@in_whole_batch.def_vmap
+def _(_size: int, _batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return in_whole_batch(condition.all()), False

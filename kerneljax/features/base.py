@@ -17,6 +17,7 @@ from kerneljax.kernels.algebra import Scaled
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
 from kerneljax.kernels.pairs import Pairs
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.stored import rows_of
 from kerneljax.linalg.tiles import map_rows
 
 Transform = Callable[[PyTree], Array]
@@ -141,5 +142,6 @@ def feature_map(kernel: Kernel) -> FeatureMap | None:
 
 @jax.jit
 def _features(phi: FeatureMap, X: PyTree) -> tuple[Array, Info]:
-    features = map_rows(phi.bind(), X, 16 * tuning().tile)
-    return features, Info.of().require(jnp.isfinite(features).all(), Status.NOT_FINITE)
+    features = rows_of(phi.bind(), X, 4 * tuning().tile)
+    means = dot(features, jnp.full(features.shape[1], 1 / features.shape[1]))  # quick to test
+    return features, Info.of().require(jnp.isfinite(means).all(), Status.NOT_FINITE)

@@ -22,6 +22,7 @@ from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.dot_product import Linear
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.kernels.stationary import Stationary, per_feature
+from kerneljax.linalg.special import cos_and_sin
 
 
 class _Draw(Module):
@@ -79,7 +80,7 @@ class FourierFeatures(KernelFeatures):
             # Far from the origin, rounding would turn the phases to noise.
             is_lost = jnp.mean(epsilon() * jnp.abs(phase[:, :16]) > 4e-3, 1, keepdims=True) > 0.5
             amplitude = nan_unless(~is_lost, amplitude.astype(phase.dtype))
-            cos, sin = (amplitude * n**-0.5 * wave(phase) for wave in (jnp.cos, jnp.sin))
+            cos, sin = (amplitude * n**-0.5 * wave for wave in cos_and_sin(phase))
             # An odd one out is cos + sin, whose cross terms average to zero.
             columns += [cos[:, :-1], sin[:, :-1], (cos + sin)[:, -1:]] if width % 2 else [cos, sin]
         return jnp.concatenate(columns, axis=1)

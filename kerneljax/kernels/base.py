@@ -14,7 +14,7 @@ from kerneljax.core.inputs import Rows, as_rows, as_values, check_same_features
 from kerneljax.core.module import Fixed, Module, is_numeric
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.pairs import AllPairs, MatchedPairs, Need, Pairs, Points
-from kerneljax.linalg import tiles
+from kerneljax.linalg import stored, tiles
 
 if TYPE_CHECKING:
     from kerneljax.kernels import algebra
@@ -333,7 +333,7 @@ def _one_row(point: Any) -> Any:
 @jax.jit
 def _matrix(kernel: Kernel, X: PyTree, Y: PyTree | None) -> Array:
     columns = None if Y is None else kernel.points(Y)
-    return tiles.dense(kernel.strict_tile, kernel.points(X), columns)
+    return stored.matrix_of(kernel.strict_tile, kernel.points(X), columns)
 
 
 @jax.jit(static_argnames="scalar")

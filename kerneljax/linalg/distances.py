@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from kerneljax.core.arrays import inner, is_single
+from kerneljax.core.rules import in_whole_batch
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.linalg.tiles import sum_rows
@@ -71,7 +71,7 @@ def squared_distances(
             limit = (32.0 if strict else 256.0) if is_single() else (1e3 if strict else 1e5)
             # A pair with one short point is safe: either both are short, or they are far apart.
             is_accurate = factor * jnp.minimum(u2.max(), v2.max()) <= limit
-        is_accurate = _in_whole_batch(jax.lax.stop_gradient(is_accurate))
+        is_accurate = in_whole_batch(jax.lax.stop_gradient(is_accurate))
         if u.shape[1] <= _AUGMENTED_FEATURES:
             # Two more columns put the norms, and their gradients, inside the one product.
             u = jnp.concatenate([u, -u2 / 2, jnp.ones_like(u2)], axis=1)
@@ -92,14 +92,3 @@ def squared_distances(
     is_wide = a.shape[1] > _AUGMENTED_FEATURES and scale.ndim == 0 and not rough
     r2 = by_product(a, b, scale**2, centred) if is_wide else centred()
     return jnp.where(known_zero, 0, r2) if rough else not_below_zero(r2)
-
-
-@custom_vmap
-def _in_whole_batch(condition: Array) -> Array:
-    """One decision for all members under `vmap`, where `cond` would else run both branches."""
-    return condition
-
-
-@_in_whole_batch.def_vmap
-def _(_size: int, _batched: list[bool], condition: Array) -> tuple[Array, bool]:
-    return _in_whole_batch(condition.all()), False

@@ -33,6 +33,31 @@ decay.defjvps(lambda tangent, value, _x: tangent * value)
 
 
 @jax.custom_jvp
+def cos_and_sin(x: Array) -> tuple[Array, Array]:
+    """To about the rounding of `x`. On a CPU, XLA's own take one value at a time."""
+    if not tuning().is_cpu:
+        return jnp.cos(x), jnp.sin(x)
+    turns = x * (0.5 / math.pi)
+    turns -= jax.lax.round(turns, jax.lax.RoundingMethod.TO_NEAREST_EVEN)
+    folded = jnp.where(jnp.abs(turns) > 0.25, jnp.copysign(0.5, turns) - turns, turns)
+    return _sine(0.25 - jnp.abs(turns)), _sine(folded)
+
+
+@cos_and_sin.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    cos, sin = cos_and_sin(*primals)
+    return (cos, sin), (-sin * tangents[0], cos * tangents[0])
+
+
+def _sine(turns: Array) -> Array:
+    """Of up to a quarter turn, by Taylor's series."""
+    angle, series = 2 * math.pi * turns, 0.0
+    for order in range(13 if turns.dtype == jnp.float32 else 21, 0, -2):
+        series = 1 / math.factorial(order) - angle**2 * series
+    return angle * series
+
+
+@jax.custom_jvp
 def not_below_zero(x: Array) -> Array:
     """For a square that rounding may have made negative. The derivatives are left as they are."""
     return jnp.maximum(x, 0)

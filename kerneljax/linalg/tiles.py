@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, float_dtype, n_rows, padded, take
+from kerneljax.core.arrays import dot, n_rows, padded, take
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.sharding import devices_of
 
@@ -85,36 +85,6 @@ def sum_rows(
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
 
 
-def dense(tile: Tile, rows: PyTree, columns: PyTree | None = None) -> Array:
-    """The whole matrix. With no `columns` it is that of `rows` with themselves, exactly symmetric.
-
-    A large one is filled in tile by tile, so that neither it nor its gradient needs a second copy.
-    """
-    is_square, columns = columns is None, rows if columns is None else columns
-    shape, side = (n_rows(rows), n_rows(columns)), tuning().sum_tile
-    if math.prod(shape) <= 16 * side * side or devices_of((rows, columns)):
-        K = tile(rows, columns, same=is_square)
-        return K / 2 + K.T / 2 if is_square else K  # a matrix product is symmetric only to rounding
-    sizes = [even_size(n, max(side, side * side // other)) for n, other in (shape, shape[::-1])]
-    corners = np.stack(np.meshgrid(*map(_window_starts, shape, sizes), indexing="ij"), -1)
-    corners = corners.reshape(-1, 2)
-
-    @recomputed
-    def block(i: Array, j: Array) -> Array:
-        is_own = is_square and i == j
-        K = tile(_window(rows, i, sizes[0]), _window(columns, j, sizes[1]), same=is_own)
-        return jnp.where(is_own, K / 2 + K.T / 2, K) if is_square else K
-
-    def fill(K: Array, corner: Array) -> tuple[Array, None]:
-        i, j = corner
-        part = block(i, j)
-        K = jax.lax.dynamic_update_slice(K, part, (i, j))
-        return jax.lax.dynamic_update_slice(K, part.T, (j, i)) if is_square else K, None
-
-    corners = corners[corners[:, 0] <= corners[:, 1]] if is_square else corners
-    return jax.lax.scan(fill, jnp.zeros(shape, float_dtype()), corners)[0]
-
-
 def matvec(tile: Tile, rows: PyTree, columns: PyTree, v: Array) -> Array:
     """The matrix times `v`, which is `(m,)` or `(m, t)`."""
     if devices := devices_of((rows, columns, v)):
@@ -138,14 +108,11 @@ def _map_windows(function: Callable[[PyTree], Array], rows: PyTree, most: int) -
     Each block's gradient is added to that of all rows, so it suits costly blocks only.
     """
     n, size = n_rows(rows), even_size(n_rows(rows), most)
-    starts = _window_starts(n, size)
-    blocks = jax.lax.map(recomputed(lambda start: function(_window(rows, start, size))), starts)
+    starts = np.minimum(np.arange(0, n, size), n - size)
+    blocks = jax.lax.map(recomputed(lambda start: function(window(rows, start, size))), starts)
     return jnp.concatenate([join(blocks[:-1], n), blocks[-1, len(starts) * size - n :]])
 
 
-def _window_starts(n: int, size: int) -> np.ndarray:
-    return np.minimum(np.arange(0, n, size), n - size)
-
-
-def _window(rows: PyTree, start: Array, size: int) -> PyTree:
+def window(rows: PyTree, start: Array, size: int) -> PyTree:
+    """`size` rows from a traced `start`."""
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows)

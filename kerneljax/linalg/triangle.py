@@ -17,6 +17,7 @@ from jaxtyping import Array
 from kerneljax.core.arrays import as_columns, dot, inner, is_single
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
+from kerneljax.core.rules import in_whole_batch
 from kerneljax.linalg import packed
 from kerneljax.linalg.packed import at, get, position, put
 from kerneljax.linalg.platform import tuning
@@ -138,12 +139,12 @@ def factorize(tiles: Array) -> Triangle:
 
         corner = reduced(tiles, j)
         L, D = _factorize_tile(corner, alone=T == 1)
-        growth = _growth(jnp.diagonal(corner), D)
+        is_tame = _is_tame(jnp.diagonal(corner), D, _REFINE_ABOVE)
 
         def below(i: Array, tiles: Array) -> Array:
             C = reduced(tiles, i)
             X = inner(C, D)
-            X = lax.cond(growth > _REFINE_ABOVE, lambda: _refine(X, C, L, D), lambda: X)
+            X = lax.cond(is_tame, lambda: X, lambda: _refine(X, C, L, D))
             return put(tiles, position(i, j), X)
 
         tiles = put(tiles, position(j, j), L)
@@ -153,9 +154,9 @@ def factorize(tiles: Array) -> Triangle:
     return Triangle(*_loop(0, T, column, (tiles, inverses)))
 
 
-def _growth(diagonal: Array, D: Array) -> Array:
-    """About the condition number of `L L^T`, given its diagonal and `D = L^-1`."""
-    return jnp.max(diagonal * jnp.sum(D * D, axis=0))
+def _is_tame(diagonal: Array, D: Array, limit: float) -> Array:
+    """Whether `L L^T`, with this diagonal and `D = L^-1`, magnifies rounding by under `limit`."""
+    return in_whole_batch(jnp.max(diagonal * jnp.sum(D * D, axis=0)) <= limit)
 
 
 def _refined_if_needed(L: Array, D: Array, first: Array, refined: Callable[[], Array]) -> Array:
@@ -164,7 +165,7 @@ def _refined_if_needed(L: Array, D: Array, first: Array, refined: Callable[[], A
         return refined()
     # In float32, predictive variances need the last digits.
     limit = _REFINE_ABOVE / (50 if is_single() else 1)
-    return lax.cond(_growth(jnp.sum(L * L, axis=1), D) > limit, refined, lambda: first)
+    return lax.cond(_is_tame(jnp.sum(L * L, axis=1), D, limit), lambda: first, refined)
 
 
 def _refine(X: Array, C: Array, L: Array, D: Array) -> Array:

@@ -6,7 +6,6 @@ import warnings
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.sparse
@@ -16,6 +15,7 @@ from sklearn.utils import check_random_state
 from threadpoolctl import ThreadpoolController
 
 from kerneljax.core.arrays import dot
+from kerneljax.linalg.special import cos_and_sin
 from kerneljax.sklearn import buckets
 from kerneljax.sklearn.base import FLOATS, Wrapper, dense, in_float64, like
 from kerneljax.sklearn.similarity import check_no_settings, similarity
@@ -124,10 +124,4 @@ class RBFSampler(Wrapper, kernel_approximation.RBFSampler):
 
 @jax.jit
 def _waves(X: Array, weights: Array, offsets: Array, height: float) -> Array:
-    # XLA's float64 cosine does one value at a time on a CPU; this Taylor series is vectorised.
-    turns = (dot(X, weights) + offsets) / (2 * math.pi)
-    angle = 2 * math.pi * (0.25 - jnp.abs(turns - jnp.round(turns)))
-    series = 0.0
-    for order in range(21, 0, -2):
-        series = 1 / math.factorial(order) - angle**2 * series
-    return height * angle * series
+    return height * cos_and_sin(dot(X, weights) + offsets)[0]

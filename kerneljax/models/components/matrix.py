@@ -17,6 +17,7 @@ from kerneljax.kernels.pairs import Points
 from kerneljax.linalg import tiles
 from kerneljax.linalg.platform import device_bytes, tuning
 from kerneljax.linalg.sharding import devices_of
+from kerneljax.linalg.stored import matrix_of, rows_of
 from kerneljax.models.expansion import KernelExpansion, evaluate
 from kerneljax.models.linear import FeatureExpansion
 from kerneljax.models.regression import admit_kernel, with_kernel
@@ -49,12 +50,12 @@ class KernelMatrix(NamedTuple):
         n = n_rows(X)
         matrix = cls(kernel, X, numbers=None if loops else jnp.arange(n))
         if (phi := feature_map(kernel)) is not None:
-            return matrix._replace(features=tiles.map_rows(phi.bind(), X, 4 * tuning().tile))
+            return matrix._replace(features=rows_of(phi.bind(), X, 4 * tuning().tile))
         matrix = matrix._replace(points=kernel.points(X))
         limit = device_bytes() // 8 if max_bytes is None else max_bytes
         if devices_of(X) or n * n * float_dtype().itemsize > limit:
             return matrix
-        return matrix._replace(stored=matrix.tile(matrix.rows, matrix.rows, same=True))
+        return matrix._replace(stored=matrix_of(matrix.tile, matrix.rows))
 
     @property
     def rows(self) -> PyTree:
