@@ -181,8 +181,7 @@ def test_a_search_lowers(name):
 @pytest.mark.slow
 def test_every_kernel_lowers():
     product = lambda kernels, X, y: sum(k.matvec(X, X, y).sum() for k in kernels)
-    # These three hold products of the user's own.
-    kernels = [k() for name, k in KERNELS.items() if name not in ("warp", "gradients", "custom")]
+    kernels = [make() for make in KERNELS.values()]
     check_lowering(jax.value_and_grad(product), kernels, *data())
 
 

@@ -1,5 +1,6 @@
 """The working dtype, and the few array operations that every layer needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,6 +51,16 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
 def inner(a: Array, b: Array) -> Array:
     """`a @ b.T` at full precision, with no transpose formed."""
     return jnp.einsum("ik,jk->ij", a, b, precision="highest")
+
+
+def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function, whose matrix products are pinned too unless they name a precision."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def n_rows(tree: PyTree) -> int:

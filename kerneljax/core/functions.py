@@ -18,7 +18,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import PyTree
 
-from kerneljax.core.arrays import is_traced
+from kerneljax.core.arrays import at_full_precision, is_traced
 from kerneljax.core.closures import hoisted
 from kerneljax.core.mesh import as_varying, has_mesh, retyped, varying_axes
 from kerneljax.core.programs import Traced, by_value, trace
@@ -235,7 +235,7 @@ def _on_arrays(function: Any, args: tuple, kwargs: dict) -> Callable[..., Any]:
 
     def call(*arrays: Any) -> Any:
         given, named = eqx.combine(jax.tree.unflatten(layout, arrays), rest)
-        return function(*given, **named)
+        return at_full_precision(function)(*given, **named)
 
     return call
 

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, n_rows, nan_unless, safe_divide, safe_sqrt
+from kerneljax.core.arrays import (
+    at_full_precision,
+    float_dtype,
+    n_rows,
+    nan_unless,
+    safe_divide,
+    safe_sqrt,
+)
 from kerneljax.core.fields import Parameter, positive, static
 from kerneljax.core.inputs import check_count
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel, check_kernel_type
@@ -209,7 +216,7 @@ class Modulated(_LinearWrapper):
     function: Callable[[Any], Any]
 
     def prepare(self, X: PyTree) -> PyTree:
-        factors = jnp.asarray(jax.vmap(self.function)(X), float_dtype())
+        factors = jnp.asarray(jax.vmap(at_full_precision(self.function))(X), float_dtype())
         if factors.size != n_rows(X):
             raise ValueError(
                 f"modulate needs a scalar for each point, but got shape {factors.shape[1:]}."
@@ -252,7 +259,7 @@ class Warped(_InputMap):
     function: Callable[[Any], Any]
 
     def transform(self, X: PyTree) -> PyTree:
-        return jax.vmap(self.function)(X)
+        return jax.vmap(at_full_precision(self.function))(X)
 
 
 class Selected(_InputMap):

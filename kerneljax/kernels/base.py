@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, is_traced, weighted_mean
+from kerneljax.core.arrays import at_full_precision, float_dtype, is_traced, weighted_mean
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_same_features
 from kerneljax.core.module import Fixed, Module, is_numeric
 from kerneljax.kernels.admission import admit
@@ -102,7 +102,7 @@ class Kernel(Module):
         """The kernel on many pairs at once, of shape `pairs.shape`. By default it maps `pair`."""
 
         def scalar(x: PyTree, y: PyTree) -> Array:
-            value = jnp.asarray(self.pair(x, y), float_dtype())
+            value = jnp.asarray(at_full_precision(self.pair)(x, y), float_dtype())
             if value.size != 1:
                 raise ValueError(
                     f"{type(self).__name__} must give a scalar for a pair of points, but gave "

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, is_float, n_rows
+from kerneljax.core.arrays import at_full_precision, dot, epsilon, float_dtype, is_float, n_rows
 from kerneljax.core.fields import data
 from kerneljax.core.functions import Captured
 from kerneljax.core.inputs import as_rows
@@ -40,7 +40,9 @@ class _GradientKernel(TileKernel):
             whole = eqx.combine(moving, rest, is_leaf=is_closure)
             return jnp.ravel(whole(x) if self.params is None else self.function(whole, x))
 
-        leaves = jax.tree.leaves(jax.vmap(jax.jacrev(outputs), (None, 0))(moving, X))
+        leaves = jax.tree.leaves(
+            jax.vmap(jax.jacrev(at_full_precision(outputs)), (None, 0))(moving, X)
+        )
         return jnp.concatenate([x.reshape(*x.shape[:2], -1) for x in leaves], 2, float_dtype())
 
     def evaluate(self, pairs: Pairs) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, float_dtype, nan_unless
+from kerneljax.core.arrays import as_columns, at_full_precision, float_dtype, nan_unless
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.kernels.algebra import Combination, times_factors
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
@@ -34,7 +34,9 @@ class Gibbs(TileKernel):
 
     def prepare(self, X: PyTree) -> tuple[Array, Array]:
         vectors = as_vectors(X)
-        scales = as_columns(jnp.asarray(jax.vmap(self.lengthscale)(X), float_dtype()))
+        scales = as_columns(
+            jnp.asarray(jax.vmap(at_full_precision(self.lengthscale))(X), float_dtype())
+        )
         if scales.shape[1] not in (1, vectors.shape[1]):
             raise ValueError(
                 f"lengthscale gave {scales.shape[1]} entries but X has {vectors.shape[1]} "

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, central_row, float_dtype
+from kerneljax.core.arrays import as_columns, at_full_precision, central_row, float_dtype
 from kerneljax.core.fields import data
 from kerneljax.kernels.algebra import Scaled, Sum
 from kerneljax.kernels.base import Kernel, TileKernel, check_kernel_type, check_no_kink
@@ -42,7 +42,7 @@ class Stein(TileKernel):
 
     def prepare(self, X: PyTree) -> PyTree:
         shape = as_vectors(X).shape
-        scores = as_columns(jnp.asarray(jax.vmap(self.score)(X), float_dtype()))
+        scores = as_columns(jnp.asarray(jax.vmap(at_full_precision(self.score))(X), float_dtype()))
         if scores.shape != shape:
             raise ValueError(
                 f"score gave shape {scores.shape} for X of shape {X.shape}. It must be the "

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, float_dtype, n_rows, take
+from kerneljax.core.arrays import as_columns, at_full_precision, dot, float_dtype, n_rows, take
 from kerneljax.core.failure import Info
 from kerneljax.core.functions import capture
 from kerneljax.core.mesh import Axes
@@ -161,7 +161,7 @@ class _Features(Module):
 
     def __call__(self, X: PyTree) -> Array:
         # Row by row, so that one trace of a closure serves batches of any length.
-        each = jax.vmap(lambda x: self.function(take(x, None)))(X)
+        each = jax.vmap(lambda x: at_full_precision(self.function)(take(x, None)))(X)
         return as_columns(jnp.asarray(each, float_dtype()))
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, n_rows, take
+from kerneljax.core.arrays import at_full_precision, float_dtype, n_rows, take
 from kerneljax.core.functions import capture
 from kerneljax.kernels.derivative import Derivatives
 
@@ -20,7 +20,7 @@ def mean_at(mean: Any, X: PyTree, outputs: tuple[int, ...] | None = None) -> Arr
             return part.of(lambda points, at=at: mean_at(mean, at(points), outputs))
     n = n_rows(X)
     if callable(mean):
-        values = jnp.asarray(jax.vmap(mean)(X), float_dtype())
+        values = jnp.asarray(jax.vmap(at_full_precision(mean))(X), float_dtype())
     else:
         values = jnp.broadcast_to(mean, (n, *mean.shape))
     own = () if values.size == n else values.shape[1:]
