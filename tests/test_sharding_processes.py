@@ -61,6 +61,17 @@ def every_method(mesh=None):
     return {name: run(method) for name, method in METHODS.items()}
 
 
+def read_on_the_host(mesh=None):
+    """Calls that look at the rows' values: labels, folds, noise and support vectors."""
+    k, data = kj.RBF(1.3), (X, y, y > 1, 0.2 + y**2)
+    A, b, labels, noise, mask = kj.shard_rows(mesh, *data, fill=1) if mesh else (*data, None)
+    f = kj.SVC(k, solver=kj.ProjectedGradient(tol=1e-5)).fit(A, labels, mask=mask)
+    search = kj.grid_search(kj.KernelRidge(k), {"penalty": [0.1, 0.3, 0.9]}, A, b, mask=mask)
+    loss = kj.GP(k, noise).loss(A, b, mask=mask)
+    held_out = kj.cross_validate(kj.KernelRidge(k), A, b, mask=mask).loss
+    return np.r_[f.compact()(X[:3]), f.predict(A)[:31], search.losses, loss, held_out]
+
+
 def work(job, address, rank, path):
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, rank, initialization_timeout=120, **options)
@@ -106,6 +117,13 @@ def test_every_method_in_float32_agrees_with_one_device(tmp_path):
                 assert a.dtype == np.float32
                 # The iterative solvers agree only to their own tolerance.
                 assert gap < (3e-3 if name in ("cg", "falkon") else 1e-4), name
+
+
+@pytest.mark.slow
+@pytest.mark.float32
+def test_labels_and_folds_may_lie_on_another_process(tmp_path):
+    for actual in on_two_processes(read_on_the_host, tmp_path):
+        np.testing.assert_allclose(actual, read_on_the_host(), atol=1e-3)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import float_dtype, is_traced, nan_unless, on_device
 from kerneljax.core.fields import REAL, Constraint, static
 from kerneljax.core.functions import Captured, Closure, Foreign, is_library_function
-from kerneljax.core.mesh import on_any_mesh
+from kerneljax.core.mesh import on_any_mesh, on_host
 from kerneljax.core.methods import Method, bind_as_pytrees
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ def as_parameter(name: str, value: Any, constraint: Constraint = REAL) -> Array:
         array = jnp.asarray(value, float_dtype())
         array = nan_unless(constraint.holds(array), array)
     else:
-        array = np.asarray(value)
+        array = on_host(value)
         if array.dtype.kind in "OUSMmc":
             raise TypeError(f"{name} must be a real number or an array of them, not {value!r}.")
         array = array.astype(float_dtype())

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_traced, nan_unless
+from kerneljax.core.mesh import on_host
 from kerneljax.kernels.pairs import as_vectors
 
 
 def restricted(values: Array, is_valid: Array, kernel: Any, expected: str) -> Array:
     """`values`, with NaN where they are not valid."""
-    if not is_traced(is_valid) and len(bad := np.asarray(values)[~np.asarray(is_valid)]):
+    if not is_traced(is_valid) and len(bad := on_host(values)[~on_host(is_valid)]):
         raise ValueError(
             f"X holds {bad[0]:g}, but the inputs of {type(kernel).__name__} are {expected}."
         )

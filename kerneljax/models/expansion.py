@@ -11,7 +11,7 @@ from kerneljax.core.arrays import as_columns, is_traced, safe_sqrt, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_same_features
-from kerneljax.core.mesh import is_finite, on_any_mesh
+from kerneljax.core.mesh import is_finite, on_any_mesh, on_host
 from kerneljax.core.module import Module, as_parameter
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
@@ -83,7 +83,7 @@ class KernelExpansion(Module):
         """The same function without the centres of zero weight. Not under a transform."""
         if is_traced(self.weights):
             raise TypeError("compact changes shapes, so it cannot be used under jit, grad or vmap.")
-        kept = np.flatnonzero(np.any(as_columns(np.asarray(self.weights)) != 0, axis=1))  # pyright: ignore
+        kept = np.flatnonzero(np.any(as_columns(on_host(self.weights)) != 0, axis=1))  # pyright: ignore
         kept = kept if kept.size else np.zeros(1, int)
         return self.replace(X=take(self.X, kept), weights=self.weights[kept])
 

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from kerneljax.core.arrays import float_dtype, is_float, is_traced, on_device, safe_divide
 from kerneljax.core.fields import Constraint, data, static
 from kerneljax.core.inputs import Rows, shape_of
+from kerneljax.core.mesh import on_host
 from kerneljax.core.module import Module, as_parameter
 
 
@@ -84,7 +85,7 @@ def _from_concrete(
     values: np.ndarray, mask: Any, classes: tuple[Any, ...] | None, class_weight: Any
 ) -> Labels:
     n = len(values)
-    kept = np.ones(n, bool) if mask is None or is_traced(mask) else np.asarray(mask, bool)
+    kept = np.ones(n, bool) if mask is None or is_traced(mask) else on_host(mask).astype(bool)
     distinct, inverse = _distinct(values[kept])
     if classes is not None:
         classes = tuple(_spelling(label, distinct) for label in classes)
@@ -113,9 +114,9 @@ def decode(index: Array, classes: tuple[Any, ...]) -> np.ndarray:
     """The labels at `index`."""
     if is_traced(index):
         raise TypeError("predict gives labels, which cannot be traced. Use predict_index.")
-    if np.any(np.asarray(index) < 0):
+    if np.any((found := on_host(index)) < 0):
         raise ValueError("The outputs are NaN, so there is no label. See .info of the fit.")
-    return _as_array(list(classes))[np.asarray(index)]
+    return _as_array(list(classes))[found]
 
 
 def as_class_weight(class_weight: Any) -> Any:
@@ -170,7 +171,7 @@ def _as_array(y: Any) -> np.ndarray:
             return np.array(y, "M8[us]")
         if kinds == {int} and min(y) >= 0 and 2**63 <= max(y) < 2**64:  # NumPy would take floats
             return np.array(y, np.uint64)
-    return np.asarray(y)
+    return on_host(y)
 
 
 def _as_list(values: np.ndarray) -> list[Any]:

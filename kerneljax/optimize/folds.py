@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import is_traced
 from kerneljax.core.inputs import check_count
+from kerneljax.core.mesh import on_host
 
 
 class Folds(NamedTuple):
@@ -29,7 +30,7 @@ def as_folds(folds: Any, n: int, strata: Any, mask: Any, key: Array | None) -> F
         return _dealt(int(folds), n, strata, mask, key)  # pyright: ignore
     if is_traced(folds):
         raise TypeError("folds sets shapes, so it cannot be traced. Close over it instead.")
-    names = np.asarray(folds)
+    names = on_host(folds)
     if names.shape != (n,):
         raise ValueError(
             f"folds has shape {names.shape} but X has {n} rows. Pass a count, or ({n},) that names "
@@ -48,6 +49,8 @@ def _dealt(folds: int, n: int, strata: Any, mask: Any, key: Array | None) -> Fol
     """Deal the kept rows out like cards, stratum by stratum, which balances sizes and strata."""
     draws = None if key is None else jax.random.uniform(key, (n,))
     xp: Any = jnp if is_traced((strata, mask, draws)) else np  # which spares compiling a sort
+    if xp is np:
+        strata, mask, draws = (x if x is None else on_host(x) for x in (strata, mask, draws))
     kept = xp.ones(n, bool) if mask is None else xp.asarray(mask).astype(bool)
     within = xp.arange(n) if draws is None else xp.asarray(draws)[xp.cumsum(kept) - 1]
     order = xp.lexsort((within, xp.zeros(n, int) if strata is None else xp.asarray(strata), ~kept))

@@ -14,6 +14,7 @@ from kerneljax.core.arrays import is_traced
 from kerneljax.core.failure import ConvergenceWarning, Info, NumericalError
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import check_count
+from kerneljax.core.mesh import mesh_of
 from kerneljax.core.module import Module, as_parameter, describe
 from kerneljax.core.parameters import unconstrain
 from kerneljax.linalg.threads import in_threads, thread_count
@@ -84,11 +85,16 @@ def grid_search(
         leaves, structure = jax.tree.flatten(candidate)
         kind = structure, tuple(map(jax.typeof, leaves))
         if kind not in programs:
-            program = jax.device_put(task.program(candidate))
+            program = jax.tree.map(
+                lambda x: x if isinstance(x, jax.Array) else jax.device_put(x),
+                task.program(candidate),
+            )
             programs[kind] = program, run.lower(program, candidate).compile()
         candidates.append((candidate, *programs[kind]))
 
-    if threads is None:
+    if not mesh_of(task.rows.values).empty:
+        threads = 1  # every device must meet the collectives in the same order
+    elif threads is None:
         threads = thread_count([compiled for _, compiled in programs.values()])
     calls = [partial(compiled, program, candidate) for candidate, program, compiled in candidates]
     results = in_threads(calls, check_count(threads, "threads"))

@@ -12,6 +12,7 @@ from kerneljax.core.arrays import as_columns, by_row, is_traced, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_count
+from kerneljax.core.mesh import on_host
 from kerneljax.core.module import Module
 from kerneljax.features.base import Transform
 from kerneljax.kernels.base import Kernel, check_kernel_type
@@ -125,7 +126,7 @@ class GP(Module):
         y = as_values(y, "y", rows)
         gp = with_checked_noise(self._admitted(rows), rows)
         is_known = explicit_features(self) is not None and not is_traced(gp.noise_variance)
-        if is_known and not np.all(np.asarray(gp.noise_variance)):
+        if is_known and not np.all(on_host(gp.noise_variance)):
             raise ValueError("With a feature map as the kernel, noise_variance must be positive.")
         return rows, (gp, rows.values, y, rows.mask)
 
