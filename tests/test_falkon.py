@@ -133,3 +133,12 @@ def test_crowded_centres_give_way_to_outlying_rows(tmp_path):
     exact = model.replace(solver=kj.Cholesky()).fit(x, np.sin(x))
     for rows in (x, stored):
         close(model.fit(rows, np.sin(x))(x), exact(x), 1e-5)
+
+
+@pytest.mark.float32
+@pytest.mark.slow
+def test_memory_mapped_rows_do_not_hide_targets_that_the_cast_ruins(tmp_path):
+    np.save(tmp_path / "X.npy", x := np.linspace(0, 5, 200))
+    ridge = kj.KernelRidge(kj.RBF(), solver=kj.Falkon(10))
+    with pytest.raises(kj.NumericalError, match="y varies too little"):
+        ridge.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), 1e6 + 0.01 * np.sin(x))

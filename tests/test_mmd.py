@@ -150,3 +150,8 @@ def test_concentrated_weights_and_distant_origins():
     close(
         kj.cka(kj.Linear(), kj.Linear(), X + 100, Y), kj.cka(kj.Linear(), kj.Linear(), X, Y), 1e-3
     )
+
+
+def test_a_witness_needs_a_kernel():
+    with pytest.raises(TypeError, match="kernel must be a kernel"):
+        kj.witness(None, [0, 1], [2, 3])

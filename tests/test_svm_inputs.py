@@ -55,3 +55,10 @@ def test_float32_labels_are_the_classes_that_they_round():
     assert np.all(model.replace(class_weight={0.1: 1e-3}).fit(x, y).predict(x) == y[-1])
     with jax.enable_x64(True):
         assert jax.jit(lambda y: model.labels(x, y).index)(y).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.float32
+def test_a_prediction_that_overflows_raises():
+    f = kj.SVR(kj.Polynomial(3)).fit([0.0, 0.5, 1.0], [0.0, 1.0, 3.0])
+    with pytest.raises(kj.NumericalError, match="overflows"):
+        f([1e20])

@@ -104,6 +104,10 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
 
 
+def or_ones(weights: Array | None, n: int) -> Array:
+    return jnp.ones(n, float_dtype()) if weights is None else weights
+
+
 def weighted_mean(values: Array, weights: Array) -> Array:
     """The mean over rows; zero if no row has weight."""
     return safe_divide(jnp.sum(by_row(weights, values) * values, axis=0), jnp.sum(weights))

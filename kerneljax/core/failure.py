@@ -15,6 +15,8 @@ from kerneljax.core.progress import wait_for
 
 T = TypeVar("T")
 OnFailure = Literal["raise", "keep"]
+# The largest estimated relative error of a result that is still handed out.
+TRUSTED_ERROR = 3e-3
 
 
 class NumericalError(ArithmeticError):
@@ -127,6 +129,15 @@ class Info(Module):
         code = otherwise.value if isinstance(otherwise, Status) else otherwise
         failed = self.ok & ~jnp.asarray(condition)
         return self.replace(code=jnp.where(failed, code, self.code).astype(self.code.dtype))
+
+    def also(self, other: "Info") -> "Info":
+        """Record the failure of `other`, if it has one and this has none."""
+        return self.require(other.ok, other.code)
+
+    def worst(self) -> "Info":
+        """One report for a stack of them: the first failure, and the largest figures."""
+        first = self.code.ravel()[jnp.argmax(self.code.ravel() > 0)]
+        return jax.tree.map(jnp.max, self).replace(code=first)
 
     @property
     def ok(self) -> Array:

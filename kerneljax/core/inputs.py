@@ -36,6 +36,11 @@ class Rows(NamedTuple):
     def n(self) -> int:
         return n_rows(self.values)
 
+    @property
+    def weights(self) -> Array | None:
+        """The mask as ones and zeros, if there is one."""
+        return None if self.mask is None else self.mask.astype(float_dtype())
+
 
 def as_rows(X: Any, name: str = "X", mask: Any = None, mask_name: str = "mask") -> Rows:
     """`X` as `(n, d)` floats, or as a pytree of arrays with a leading axis `n`."""
@@ -104,7 +109,7 @@ def as_values(values: Any, name: str, rows: Rows, *, max_ndim: int = 2) -> Array
 def as_weights(weights: Any, name: str, rows: Rows) -> Array | None:
     """Non-negative weights, zero where masked; None if there are neither weights nor a mask."""
     if weights is None:
-        return None if rows.mask is None else rows.mask.astype(float_dtype())
+        return rows.weights
     values = as_values(weights, name, rows, max_ndim=1)
     if is_traced(values):
         return values * jnp.where(values < 0, jnp.nan, 1)
@@ -176,6 +181,11 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
+
+
+def check_tolerance(value: Any, name: str) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}.")
 
 
 def check_same_features(

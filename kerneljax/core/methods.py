@@ -61,7 +61,7 @@ class _Binder:
     """Stands for a function in a class, and gives a `Method` where Python gives a bound method."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function)  # pyright: ignore
         self.function = function
 
     def __get__(self, module: Any, _: type | None = None) -> Any:

@@ -1,7 +1,7 @@
-"""Help with JAX's transforms: hand-written derivatives that nest, and branches under `vmap`."""
+"""Help with JAX's transforms: hand-written derivatives that nest, branches, and loops."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import float_dtype
 from kerneljax.core.mesh import as_varying, varying_axes
+
+T = TypeVar("T")
 
 
 def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
@@ -46,3 +48,17 @@ def in_whole_batch(condition: Array) -> Array:
 @in_whole_batch.def_vmap
 def _(_size: int, _batched: list[bool], condition: Array) -> tuple[Array, bool]:
     return in_whole_batch(condition.all()), False
+
+
+def repeat(step: Callable[[T], tuple[T, Array]], state: T, most: Any) -> T:
+    """Take steps, each of which also says whether to go on: at least one, and at most `most`."""
+
+    def goes_on(carry: tuple) -> Array:
+        _, wants_more, count = carry
+        return wants_more & (count < most)
+
+    def counted(carry: tuple) -> tuple:
+        state, _, count = carry
+        return *step(state), count + 1
+
+    return jax.lax.while_loop(goes_on, counted, (state, True, 0))[0]

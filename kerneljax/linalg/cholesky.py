@@ -19,23 +19,19 @@ from jaxtyping import Array
 from kerneljax.core.arrays import (
     dot,
     epsilon,
-    float_dtype,
     safe_divide,
     take,
     weighted_mean,
 )
-from kerneljax.core.failure import Info, Status
+from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import static
 from kerneljax.core.rules import with_its_rule
-from kerneljax.linalg import packed
+from kerneljax.linalg import packed, platform
 from kerneljax.linalg.jitter import least_jitter, solver_ladder
-from kerneljax.linalg.platform import device_bytes
 from kerneljax.linalg.solver import Inverse, Solver, System
-from kerneljax.linalg.tiles import join, split
+from kerneljax.linalg.tiles import join, recomputed, split
 from kerneljax.linalg.triangle import Triangle, factorize
 
-# The largest estimated relative error of a result that is still handed out.
-TRUSTED_ERROR = 3e-3
 _SCALABLE = (
     "solver=kj.CG(), which does not store the matrix, or an approximation: kj.SparseGP for a GP, "
     "solver=kj.Falkon() for ridge"
@@ -64,13 +60,7 @@ class Cholesky(Solver):
 
     def reserve(self, n: int, matrices: int, instead: str = _SCALABLE) -> None:
         """Raise unless so many `(n, n)` matrices fit."""
-        needed = matrices * n * n * float_dtype().itemsize
-        limit = device_bytes() if self.max_bytes is None else self.max_bytes
-        if needed > limit:
-            raise MemoryError(
-                f"Cholesky needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
-                f"{int(limit):,}. Use {instead}."
-            )
+        platform.reserve("Cholesky", n, matrices, self.max_bytes, f"Use {instead}.")
 
 
 class Factorization(Inverse):
@@ -165,7 +155,7 @@ def lower_tiles(system: System, side: int) -> Array:
         K = system.tile(take(points, i), take(points, j), same=i == j)
         return jnp.where(mask[i][:, None] & mask[j], K, 0) + jnp.eye(side) * ((i == j) * shift[i])
 
-    return lax.map(jax.checkpoint(build, prevent_cse=False), packed.grid(len(mask)))  # pyright: ignore
+    return lax.map(recomputed(build), packed.grid(len(mask)))
 
 
 def _solve(A: Array, factor: Triangle, B: Array) -> Array:

@@ -15,18 +15,15 @@ from jax import lax
 from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, float_dtype, is_single, nan_unless, safe_divide
-from kerneljax.core.failure import Info, OnFailure, Status, check_on_failure
+from kerneljax.core.failure import TRUSTED_ERROR, Info, OnFailure, Status, check_on_failure
 from kerneljax.core.fields import static
-from kerneljax.core.inputs import check_count
+from kerneljax.core.inputs import check_count, check_tolerance
 from kerneljax.core.module import Module
 from kerneljax.core.programs import Traced, trace
 from kerneljax.core.rules import with_its_rule
-from kerneljax.linalg import cg, lanczos
+from kerneljax.linalg import cg, lanczos, platform
 from kerneljax.linalg.cg import Operator
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
-from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.linalg.lanczos import TIE, Ritz
-from kerneljax.linalg.platform import device_bytes
 
 _TRUSTED_SHARE = 1e-2
 # Up to so many rows, one call of LAPACK is quicker than iterating.
@@ -83,12 +80,7 @@ class EigenSolver(Module):
 
     def reserve(self, user: str, n: int, matrices: int, remedy: str) -> None:
         """Raise unless so many `(n, n)` matrices fit."""
-        needed = matrices * n * n * float_dtype().itemsize
-        if needed > (limit := device_bytes() if self.max_bytes is None else self.max_bytes):
-            raise MemoryError(
-                f"{user} needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
-                f"{int(limit):,}. {remedy}"
-            )
+        platform.reserve(user, n, matrices, self.max_bytes, remedy)
 
     @abc.abstractmethod
     def search(self, multiply: Operator, n: int, k: int, hidden: Array) -> Ritz:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jaxtyping import Array
 from kerneljax.core.arrays import dot, epsilon, safe_divide
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
-from kerneljax.core.inputs import check_count
+from kerneljax.core.inputs import check_count, check_tolerance
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import cg, tiles
 from kerneljax.linalg.preconditioner import Preconditioner
@@ -69,11 +68,6 @@ class CG(Solver):
         rank = self.rank or max(16, min(max(n // 1024 * 64, 256), 2048, _BUDGET // n))
         preconditioner, pivots = Preconditioner.of(lax.stop_gradient(system), min(rank, n))
         return Iterations(system, self, preconditioner, pivots, key)
-
-
-def check_tolerance(value: Any, name: str) -> None:
-    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
-        raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}.")
 
 
 def multiply(system: System, V: Array) -> Array:

@@ -44,33 +44,37 @@ def least_jitter(
     return rungs[tried - 1], result
 
 
+def jittered_cholesky(matrix: Array) -> tuple[Array, Info]:
+    """`L L^T = matrix + jitter * I`, for a diagonal of about 1."""
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def attempt(jitter: Array) -> tuple[Array, Array]:
+        L = jnp.linalg.cholesky(jax.lax.stop_gradient(matrix) + jitter * eye)
+        ok = jnp.all(jnp.diagonal(L) ** 2 >= jnp.maximum(10 * epsilon(), jitter) / 2)
+        return ok, ok
+
+    jitter, ok = least_jitter(attempt, singular_ladder())
+    jitter *= 4  # at the least that works, the inverse would magnify the rounding in the matrix
+    info = (
+        Info.of(jitter=jitter)
+        .require(jnp.isfinite(matrix).all(), Status.NOT_FINITE)
+        .require(ok, Status.NOT_POSITIVE_DEFINITE)
+    )
+    return jnp.linalg.cholesky(matrix + jitter * eye), info
+
+
 def jittered_root(matrix: Array, scale: Array) -> tuple[Array, Info]:
-    """`R` with `R R^T` close to a covariance `C` that may well be singular.
+    """`R`, not triangular, with `R R^T` close to a covariance `C` that may well be singular.
 
     With `L L^T = C + jitter * scale * I`, it is `C L^-T`. That leaves the jitter out of `R R^T`,
     where it could far exceed a posterior's variances; what it takes is restored to first order.
     """
-    least = 10 * epsilon()
-    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
     unit = matrix / jnp.where(scale == 0, 1, scale)
-
-    def attempt(jitter: Array) -> tuple[Array, Array]:
-        pivots = jnp.diagonal(jnp.linalg.cholesky(jax.lax.stop_gradient(unit) + jitter * eye)) ** 2
-        ok = jnp.all(pivots >= jnp.maximum(least, jitter) / 2)
-        return ok, ok
-
-    jitter, ok = least_jitter(attempt, singular_ladder())
-    jitter *= 4  # at the least that works, L^-T would magnify the rounding in C
-    L = jnp.linalg.cholesky(unit + jitter * eye)
+    L, info = jittered_cholesky(unit)
+    jitter, eye = jnp.asarray(info.jitter), jnp.eye(len(L), dtype=L.dtype)
     root = L - jitter * jax.scipy.linalg.solve_triangular(L, eye, lower=True).T
     # That has shrunk each eigenvalue by 1 - u, for u = jitter / (eigenvalue + jitter).
     root += jitter / 2 * jax.scipy.linalg.cho_solve((L, True), root)
     variances = jnp.diagonal(unit)
-    is_faithful = jnp.abs(jnp.sum(root**2, axis=1) - variances) <= 0.1 * variances + least
-    info = (
-        Info.of(jitter=jitter)
-        .require(jnp.isfinite(unit).all(), Status.NOT_FINITE)
-        .require(ok, Status.NOT_POSITIVE_DEFINITE)
-        .require(is_faithful.all(), Status.ILL_CONDITIONED)
-    )
-    return root * safe_sqrt(scale), info
+    is_faithful = jnp.abs(jnp.sum(root**2, axis=1) - variances) <= 0.1 * variances + 10 * epsilon()
+    return root * safe_sqrt(scale), info.require(is_faithful.all(), Status.ILL_CONDITIONED)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import jax
 
+from kerneljax.core.arrays import float_dtype
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
@@ -106,3 +108,13 @@ def _host_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def reserve(user: str, n: int, matrices: int, max_bytes: int | None, remedy: str) -> None:
+    """Raise unless so many `(n, n)` matrices fit in `max_bytes`, by default the device's memory."""
+    needed = matrices * n * n * float_dtype().itemsize
+    if needed > (limit := device_bytes() if max_bytes is None else max_bytes):
+        raise MemoryError(
+            f"{user} needs about {needed:,} bytes for {n:,} rows, but max_bytes is "
+            f"{int(limit):,}. {remedy}"
+        )

@@ -13,8 +13,8 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import float_dtype, n_rows, take
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.sharding import devices_of
-from kerneljax.linalg.tiles import Tile, even_size, map_rows, recomputed, window
+from kerneljax.linalg.sharding import devices_of, window
+from kerneljax.linalg.tiles import Tile, even_size, map_rows, recomputed
 
 
 def matrix_of(tile: Tile, rows: PyTree, columns: PyTree | None = None) -> Array:
@@ -63,7 +63,7 @@ def _filled(
         matrix = _add_at(matrix, start, entries)
         return _add_at(matrix, start[::-1], entries.T) if is_symmetric else matrix, None
 
-    return jax.lax.scan(fill, jnp.zeros(shape, float_dtype()), corners)[0]
+    return jax.lax.scan(fill, jnp.zeros(shape, float_dtype()), jnp.asarray(corners))[0]
 
 
 def _add_at(matrix: Array, start: Array, entries: Array) -> Array:

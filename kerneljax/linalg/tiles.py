@@ -17,7 +17,7 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, n_rows, padded, take
 from kerneljax.linalg.platform import tuning
-from kerneljax.linalg.sharding import devices_of
+from kerneljax.linalg.sharding import devices_of, window
 
 Tile = Callable[..., Array]
 
@@ -111,8 +111,3 @@ def _map_windows(function: Callable[[PyTree], Array], rows: PyTree, most: int) -
     starts = np.minimum(np.arange(0, n, size), n - size)
     blocks = jax.lax.map(recomputed(lambda start: function(window(rows, start, size))), starts)
     return jnp.concatenate([join(blocks[:-1], n), blocks[-1, len(starts) * size - n :]])
-
-
-def window(rows: PyTree, start: Array, size: int) -> PyTree:
-    """`size` rows from a traced `start`."""
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows)

@@ -9,8 +9,8 @@ from jaxtyping import Array
 from kerneljax.core.arrays import (
     as_columns,
     by_row,
-    float_dtype,
     is_traced,
+    or_ones,
 )
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import static
@@ -87,7 +87,7 @@ class Calibrated(Module):
         if is_traced(is_spared) or is_spared.any():
             scores = jnp.where(by_row(is_spared, scores), f(rows.values), scores)
         calibration = _fit(self.method, scores, labels.index, weights)
-        info: Info = f.info.require(held_out.info.ok, held_out.info.code)
+        info: Info = f.info.also(held_out.info)
         return f.replace(function=f.function.replace(info=info), calibration=calibration)
 
     def loss(self, X: Any, y: Any, **options: Any) -> Any:
@@ -131,7 +131,7 @@ def _is_in_a_tiny_class(labels: Labels, weights: Array | None) -> Array:
 
 @jax.jit(static_argnames="method")
 def _fit(method: str, scores: Array, index: Array, weights: Array | None) -> Calibration:
-    weights = jnp.ones(len(index), float_dtype()) if weights is None else weights
+    weights = or_ones(weights, len(index))
     classes = jnp.ones(1, int) if scores.ndim == 1 else jnp.arange(scores.shape[1])
     fit = jax.vmap(_METHODS[method].fit, (1, 0, None))
     return fit(as_columns(scores), classes[:, None] == index, weights)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows, as_weights
 from kerneljax.kernels.admission import admit
-from kerneljax.kernels.base import Kernel
+from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.stats.samples import Sample, pooled, two_samples
 
@@ -21,6 +21,7 @@ def mean_embedding(
     >>> print(kj.mean_embedding(kj.Linear(), [1, 5])([10]))
     [30.]
     """
+    check_kernel_type(kernel)
     rows = as_rows(X, mask=mask)
     sample = Sample(rows.values, as_weights(weights, "weights", rows))
     return _expansion(admit(kernel, rows), rows, [sample])
@@ -41,6 +42,7 @@ def witness(
     >>> print(np.sign(kj.witness(kj.RBF(), [0, 1], [4, 5])([0.5, 4.5])))
     [ 1. -1.]
     """
+    check_kernel_type(kernel)
     rows, samples = two_samples(X, Y, mask_x, mask_y, weights_x, weights_y)
     return _expansion(admit(kernel, *rows), rows[0], samples)
 

@@ -62,6 +62,10 @@ class KernelExpansion(Module):
         """The predicted targets."""
         return self(X)
 
+    def outputs(self, X: PyTree) -> Array:
+        """`f(X)` on checked inputs."""
+        return evaluate(self, X)
+
     def offset(self, X: PyTree) -> Array:
         """What the bias adds to the outputs at checked inputs."""
         return self.bias

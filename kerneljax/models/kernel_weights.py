@@ -9,9 +9,8 @@ import optax
 
 from kerneljax.core.arrays import is_traced
 from kerneljax.core.failure import ConvergenceWarning, Info, Status
-from kerneljax.core.inputs import check_count
+from kerneljax.core.inputs import check_count, check_tolerance
 from kerneljax.kernels.weighted import WeightedSum
-from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.optimize.minimize import Result
 

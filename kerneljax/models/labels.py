@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from kerneljax.core.arrays import float_dtype, is_float, is_traced, on_device, safe_divide
+from kerneljax.core.arrays import is_float, is_traced, on_device, or_ones, safe_divide
 from kerneljax.core.fields import Constraint, data, static
 from kerneljax.core.inputs import Rows, shape_of
 from kerneljax.core.mesh import on_host
@@ -151,7 +151,7 @@ def class_totals(labels: Labels, weights: Array) -> Array:
 
 @jax.jit
 def _balanced(labels: Labels, weights: Array | None) -> Array:
-    weights = jnp.ones(len(labels.index), float_dtype()) if weights is None else weights
+    weights = or_ones(weights, len(labels.index))
     totals = class_totals(labels, weights)
     return weights * safe_divide(totals.sum(), jnp.sum(totals > 0) * totals)[labels.index]
 

@@ -8,20 +8,19 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, inner, safe_divide, safe_sqrt, take, weighted_mean
-from kerneljax.core.failure import Info, Status
+from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_same_features
 from kerneljax.core.module import Module
 from kerneljax.features.base import FeatureMap, Transform
 from kerneljax.features.landmarks import uniform_rows
 from kerneljax.kernels.base import Kernel
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.gram import Basis, Moments, outer, stream
 from kerneljax.linalg.jitter import solver_ladder
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.roots import inverse_root, singular_root
 from kerneljax.linalg.tiles import map_rows
-from kerneljax.models.expansion import unless_overflowed
+from kerneljax.models.expansion import KernelExpansion, unless_overflowed
 
 _STRIDE = 8
 
@@ -78,6 +77,9 @@ class FeatureExpansion(Module):
     def compact(self) -> Self:
         """The same function: there are no centres to drop."""
         return self
+
+
+Expansion = KernelExpansion | FeatureExpansion
 
 
 class LinearFit(NamedTuple):

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import epsilon, safe_divide, take
-from kerneljax.core.failure import Info, Status
+from kerneljax.core.arrays import epsilon, or_ones, safe_divide, take
+from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.inputs import Rows, check_count
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.labels import Labels
 from kerneljax.models.multiclass import Scheme, as_method
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.margin import MarginClassifier, judge_labels
+from kerneljax.models.svm.search import MachineSpace
 
 
 class KernelPerceptron(MarginClassifier):
@@ -63,9 +63,9 @@ class KernelPerceptron(MarginClassifier):
 
     def search_space(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
-    ) -> machine.MachineSpace:
+    ) -> MachineSpace:
         """How `tune` searches."""
-        return machine.MachineSpace(X, sample_weight, mask)
+        return MachineSpace(X, sample_weight, mask)
 
 
 @jax.jit(static_argnames="scheme")
@@ -78,7 +78,7 @@ def _fit(
     averaged: Any,
     scheme: Scheme,
 ) -> KernelExpansion:
-    weights, points = machine.or_ones(weights, len(labels.index)), kernel.points(X)
+    weights, points = or_ones(weights, len(labels.index)), kernel.points(X)
 
     def binary(_: Any, __: Any, signs: Array) -> tuple[Array, Info]:
         steps = signs * weights
@@ -86,7 +86,7 @@ def _fit(
         return steps * jnp.where(averaged, mean, last), info
 
     (w, infos), _ = scheme.each_machine(binary, labels)
-    w, info = w[0] if scheme.is_binary else w.T, judge_labels(machine.worst(infos), labels, weights)
+    w, info = w[0] if scheme.is_binary else w.T, judge_labels(infos.worst(), labels, weights)
     return machine.fitted(kernel, X, None, *info.guard((w, w.sum(axis=0))), info)
 
 

@@ -10,16 +10,19 @@ from kerneljax.core.arrays import (
     float_dtype,
     is_single,
     n_rows,
+    or_ones,
     safe_divide,
     take,
     weighted_mean,
 )
+from kerneljax.core.failure import TRUSTED_ERROR
 from kerneljax.core.inputs import Rows, as_weights, shape_of
+from kerneljax.core.module import Module
 from kerneljax.features.base import FeatureMap, feature_map
 from kerneljax.kernels.admission import admit
-from kerneljax.kernels.base import DataScale, Kernel
+from kerneljax.kernels.base import DataScale, Kernel, check_kernel_type
 from kerneljax.kernels.distance import spread_rows
-from kerneljax.linalg.cholesky import TRUSTED_ERROR, Cholesky
+from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.optimize.tune import SearchSpace
 
@@ -43,10 +46,18 @@ def explicit_features(model: Any) -> FeatureMap | None:
     return feature_map(model.kernel) if isinstance(model.solver, Cholesky) else None
 
 
-def with_kernel(values: dict[str, Any]) -> dict[str, Any]:
-    """A model's fields, with a feature map that stands for the kernel made into one."""
-    kernel = values.get("kernel")
-    return values | {"kernel": kernel.as_kernel()} if isinstance(kernel, FeatureMap) else values
+class KernelModel(Module):
+    """A model of one kernel, for which a feature map may stand."""
+
+    kernel: Kernel
+
+    def _adopt(self, values: dict[str, Any]) -> None:
+        if isinstance(kernel := values.get("kernel"), FeatureMap):
+            values = values | {"kernel": kernel.as_kernel()}
+        super()._adopt(values)
+
+    def validate(self) -> None:
+        check_kernel_type(self.kernel)
 
 
 def admit_kernel(kernel: Kernel, rows: Rows) -> Kernel:
@@ -88,7 +99,7 @@ class RegressionSpace(SearchSpace):
 
     def __init__(self, rows: Rows, weights: Array | None, noise: str) -> None:
         self.rows, self.noise = rows, noise
-        self.weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
+        self.weights = or_ones(weights, rows.n)
         self.relative_floor = 1e-4 if is_single() else 1e-11
 
     def data_scale(self, variance: Any = 1.0, reach: Any = 1.0) -> DataScale:
@@ -141,9 +152,8 @@ class RegressionSpace(SearchSpace):
         if model.is_fixed(self.noise):
             return None
         least = self.relative_floor * self.data_scale().mean_diagonal(model.kernel)
-        return self.relative_floor * (getattr(model, self.noise) < 0.1 * least).astype(
-            float_dtype()
-        )
+        is_there = getattr(model, self.noise) < 0.1 * least
+        return self.relative_floor * is_there.astype(float_dtype())
 
     def check(self, model: Any) -> None:
         if self.rows.rounding is not None:

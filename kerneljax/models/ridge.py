@@ -12,6 +12,7 @@ from kerneljax.core.arrays import (
     by_row,
     epsilon,
     is_traced,
+    or_ones,
     safe_divide,
     take,
     weighted_mean,
@@ -19,10 +20,8 @@ from kerneljax.core.arrays import (
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values, as_weights
-from kerneljax.core.module import Module
 from kerneljax.features.base import FeatureMap
 from kerneljax.features.nystrom import NystromFeatures
-from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.derivative import has_derivatives, levels
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.iterative import CG
@@ -32,16 +31,16 @@ from kerneljax.models.expansion import DerivativeExpansion, KernelExpansion, eva
 from kerneljax.models.falkon import Falkon
 from kerneljax.models.linear import FeatureExpansion, LinearFit, is_short_of_one, left_out, regress
 from kerneljax.models.regression import (
+    KernelModel,
     RegressionSpace,
     admit_kernel,
     check_solver,
     explicit_features,
     invert,
-    with_kernel,
 )
 
 
-class KernelRidge(Module):
+class KernelRidge(KernelModel):
     """Minimises $\\sum_i s_i (y_i - f(x_i) - b)^2 + \\text{penalty} \\, |f|^2$, with weights $s$.
 
     That is a solve with `K + penalty * I`: O(n^3) time and O(n^2) memory by Cholesky. The
@@ -57,16 +56,12 @@ class KernelRidge(Module):
     [501.]
     """
 
-    kernel: Kernel
     penalty: Parameter = positive(default=1.0, allow_zero=True, max_ndim=0)
     fit_intercept: bool = True
     solver: Solver = Cholesky()
 
-    def _adopt(self, values: dict[str, Any]) -> None:
-        super()._adopt(with_kernel(values))
-
     def validate(self) -> None:
-        check_kernel_type(self.kernel)
+        super().validate()
         check_solver(self.solver)
         is_low_rank = isinstance(self.solver, Falkon) or explicit_features(self) is not None
         if self.fit_intercept and is_low_rank and has_derivatives(self.kernel):
@@ -194,7 +189,7 @@ def _regress(
 ) -> LinearFit:
     fit = regress(features.bind(), X, Y, weights, model.penalty, model.fit_intercept)
     info = fit.info.replace(code=0 * fit.info.code).require(weights.any(), Status.TOO_FEW_ROWS)
-    return fit._replace(info=info.require(fit.info.ok, fit.info.code))
+    return fit._replace(info=info.also(fit.info))
 
 
 @jax.jit
@@ -202,7 +197,7 @@ def _fit(
     model: KernelRidge, X: PyTree, y: Array, weights: Array | None, mask: Array | None, key: Any
 ) -> tuple[KernelExpansion | FeatureExpansion, Info]:
     Y, features = as_columns(y), explicit_features(model)
-    weights = jnp.ones(len(y), y.dtype) if weights is None else weights
+    weights = or_ones(weights, len(y))
     if isinstance(model.solver, Falkon):
         X, solution, bias, info = falkon.solve(model, X, Y, weights, key)
     elif features is None:
@@ -222,7 +217,7 @@ def _leave_one_out(
     model: KernelRidge, X: PyTree, y: Array, weights: Array | None, mask: Array | None, key: Any
 ) -> tuple[Array, Array, Info]:
     Y, features = as_columns(y), explicit_features(model)
-    weights = jnp.ones(len(y), y.dtype) if weights is None else weights
+    weights = or_ones(weights, len(y))
     if isinstance(model.solver, Falkon):
         features = NystromFeatures(model.kernel, *model.solver.centres(X, weights, key))
     is_alone = model.fit_intercept & (jnp.sum(weights * levels(X) != 0) == 1) & (levels(X) != 0)
@@ -247,7 +242,7 @@ def _leave_one_out(
 def _held_out(
     model: KernelRidge, X: PyTree, y: Array, weights: Array | None, mask: Array | None, key: Array
 ) -> tuple[Array, Info]:
-    weights = jnp.ones(len(y), y.dtype) if weights is None else weights
+    weights = or_ones(weights, len(y))
     # One row from each run of five that count, so that those that do not change nothing.
     run, place = jnp.divmod(jnp.cumsum(weights != 0) - 1, 5)
     size = jnp.clip(jnp.sum(weights != 0) - 5 * run, 1, 5)

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row, float_dtype, n_rows, take, weighted_mean
+from kerneljax.core.arrays import (
+    as_columns,
+    by_row,
+    float_dtype,
+    n_rows,
+    or_ones,
+    take,
+    weighted_mean,
+)
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -135,7 +143,7 @@ class Task:
     def _evaluate(self, model: Any) -> CrossValidation:
         n = self.rows.n
         kept = jnp.ones(n, bool) if self.rows.mask is None else self.rows.mask
-        weights = jnp.ones(n, float_dtype()) if self.weights is None else self.weights
+        weights = or_ones(self.weights, n)
 
         def one_fold(fold: Folds) -> tuple[Array, Array, Array]:
             held_out = jnp.where(fold.counts, fold.rows, n)

@@ -99,7 +99,7 @@ def ksd_test(
         raise ValueError(f"flip_probability must be in (0, 0.5], but is {flip_probability}.")
     rows, draws = as_rows(X, mask=mask), check_count(bootstraps, "bootstraps")
     require_rows([rows], 2)
-    sample = Sample(rows.values, as_weights(None, "mask", rows))
+    sample = Sample(rows.values, rows.weights)
     units = None
     if kernel is None:
         check_choosable(rows)

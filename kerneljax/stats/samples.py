@@ -75,7 +75,7 @@ def paired(variables: dict[str, Any], mask: Any, least: int) -> tuple[list[Rows]
                 f"{shape_of(inputs[0].values)}. They must have the same number of rows."
             )
     require_rows(inputs, least)
-    weights = as_weights(None, "mask", inputs[0])
+    weights = inputs[0].weights
     return inputs, [Sample(rows.values, weights) for rows in inputs]
 
 

@@ -87,7 +87,7 @@ def _select(
             scale = is_active.at[order[i]].set(False) / jnp.sqrt(jnp.maximum(size - 1, 1))
             rest = x._replace(values=x.values * scale)
             value, report = compute_hsic([kernel_x, kernel_y], [rest, y], unbiased=True)
-            return remaining.at[i].set(value), info.require(report.ok, report.code)
+            return remaining.at[i].set(value), info.also(report)
 
         remaining, info = jax.lax.fori_loop(0, size, without, (jnp.full(d, jnp.inf), info))
         return (order[jnp.argsort(remaining)], info), None

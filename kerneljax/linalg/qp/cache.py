@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax, tree
+from jax import lax
 from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, take
 from kerneljax.linalg.qp.problem import Dual
 from kerneljax.linalg.qp.sparse import block_of, blocks, to_front
+from kerneljax.linalg.sharding import window
 from kerneljax.linalg.tiles import even_size
 
 # The stored rows that one fused pass adds up.
@@ -53,7 +54,7 @@ def add_cached_product(
         def add_tile(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             # The last tile is moved back to fit, and writes again what it repeats.
             start = jnp.minimum(i * height, n - height)
-            others = tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), dual.points)
+            others = window(dual.points, start, height)
             K = dual.tile(points, others)
             return (
                 lax.dynamic_update_slice(state[0], dot(some, K), (start,)),

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from kerneljax.core.arrays import dot, epsilon, safe_divide
+from kerneljax.core.rules import repeat
 from kerneljax.linalg.qp.problem import centred
 from kerneljax.linalg.qp.steps import Block
 
@@ -52,8 +53,8 @@ def _minimise(block: Block, x: Array, residual: Array, free: Array, tol: Array) 
     """
     index = jnp.arange(len(x))
 
-    def step(state: tuple) -> tuple:
-        x, residual, free, Z, normal, direction, previous, _, count = state
+    def step(state: tuple) -> tuple[tuple, Array]:
+        x, residual, free, Z, normal, direction, previous = state
         normal *= safe_divide(1, jnp.linalg.norm(normal))
         Z -= normal[:, None] * dot(normal, Z)
         half = dot(Z, centred(residual, free))
@@ -72,8 +73,8 @@ def _minimise(block: Block, x: Array, residual: Array, free: Array, tol: Array) 
         x, residual = jnp.where(meets, wall, x + t * direction), residual - t * change
         goes_on = is_stopped | ((t > 0) & (jnp.abs(centred(residual, free)).max() > tol / 2))
         normal, previous = is_stopped * Z[:, first], ~is_stopped * energy
-        return x, residual, free & ~meets, Z, normal, direction, previous, goes_on, count + 1
+        return (x, residual, free & ~meets, Z, normal, direction, previous), goes_on
 
     Z, free = _inverse_root(block, free)
-    state = x, residual, free, Z, Z.sum(axis=1), jnp.zeros_like(x), 0 * tol, True, 0
-    return lax.while_loop(lambda s: s[7] & (s[8] < len(x) + 20), step, state)[0]
+    state = x, residual, free, Z, Z.sum(axis=1), jnp.zeros_like(x), 0 * tol
+    return repeat(step, state, len(x) + 20)[0]

@@ -24,7 +24,7 @@ from kerneljax.core.arrays import (
 )
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import tiles
-from kerneljax.linalg.jitter import jittered_root
+from kerneljax.linalg.jitter import jittered_cholesky
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.problem import Dual, centred, is_free, mean_among, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
@@ -130,7 +130,7 @@ def _solve_bordered(dual: Dual, free: Array, rhs: Array, total: Array) -> tuple[
     K = dual.tile(first, first, same=True)
     # A constant changes nothing within one sum, and lifts the null space that the bias covers.
     lifted = jnp.where(live[:m, None] & live[:m], K + scale * (rhs.ndim == 1), scale * jnp.eye(m))
-    root, info = jittered_root(lifted, scale)
+    root, info = jittered_cholesky(lifted / scale)
     # Free duplicates share their weight in any way, so the system needs a ridge.
     least = epsilon() * jnp.where(count > m, 10, 0.1)
     ridge = scale * jnp.maximum(least, jnp.where(info.ok, info.jitter, 0))  # pyright: ignore
@@ -144,8 +144,12 @@ def _solve_bordered(dual: Dual, free: Array, rhs: Array, total: Array) -> tuple[
         rest = r / by_row(jnp.maximum(diagonal, 1e-6 * scale), r)
         if r.ndim == 2:  # each output has its own free rows, so no one factor serves
             return centred(rest, free)
-        head = jax.scipy.linalg.cho_solve((root, True), r[:m])
+        head = jax.scipy.linalg.cho_solve((root, True), r[:m] / scale)
         return centred(rest.at[:m].set(jnp.where(info.ok, head, rest[:m])), free)
+
+    def goes_on(state: tuple) -> Array:
+        *_, error, steps = state
+        return (error > tol) & (steps < 100 + 10 * jnp.sum(free))
 
     def step(state: tuple) -> tuple:
         u, residual, direction, previous, _, steps = state
@@ -162,8 +166,7 @@ def _solve_bordered(dual: Dual, free: Array, rhs: Array, total: Array) -> tuple[
     residual = rhs - product(u)
     tol = (1e-5 if is_single() else 1e-11) * jnp.max(jnp.abs(residual))
     state = u, residual, jnp.zeros_like(u), 0 * tol, jnp.max(jnp.abs(centred(residual, free))), 0
-    limit = 100 + 10 * jnp.sum(free)
-    u, residual, *_, error, _ = lax.while_loop(lambda s: (s[4] > tol) & (s[5] < limit), step, state)
+    u, residual, *_, error, _ = lax.while_loop(goes_on, step, state)
     u, shift = nan_unless(error <= 100 * tol, (size * u, size * mean_among(residual, free)))
     restore = lambda v: jnp.zeros_like(v).at[order].set(v)  # noqa: E731
     return restore(u), shift if u.ndim == 1 else restore(shift)

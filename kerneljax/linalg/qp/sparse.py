@@ -4,11 +4,12 @@ The loops have traced lengths, so nothing here can be differentiated in reverse.
 """
 
 import jax.numpy as jnp
-from jax import lax, tree
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, by_row, take
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.sharding import window
 from kerneljax.linalg.tiles import Tile, even_size, matvec
 
 
@@ -55,9 +56,7 @@ def add_product(
             # The last tile is moved back to fit, and leaves alone the rows that it then repeats.
             first = span[0] + i * height
             start = jnp.minimum(first, len(total) - height)
-            some_rows, old = tree.map(
-                lambda leaf: lax.dynamic_slice_in_dim(leaf, start, height), (rows, total)
-            )
+            some_rows, old = window((rows, total), start, height)
             index = by_row(start + jnp.arange(height), old)
             new = old + matvec(tile, some_rows, some_columns, v)
             new = jnp.where((first <= index) & (index < span[1]), new, old)

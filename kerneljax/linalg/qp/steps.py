@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from kerneljax.core.arrays import by_row, dot, epsilon
+from kerneljax.core.rules import repeat
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.problem import slopes
 
@@ -41,8 +41,8 @@ def project(
     A bracket keeps it from cycling. The box must hold zero.
     """
 
-    def improve(state: tuple) -> tuple:
-        _, shift, low, high, _, count = state
+    def improve(state: tuple) -> tuple[tuple, Array]:
+        _, shift, low, high = state
         x = scale * (z - shift)
         slope = jnp.where((lower < x) & (x < upper), scale, 0)
         x = jnp.clip(x, lower, upper)
@@ -52,15 +52,15 @@ def project(
         following = jnp.where((low < newton) & (newton < high), newton, (low + high) / 2)
         goes_on = (jnp.abs(excess) > 2 * epsilon() * size) & (newton != shift)
         goes_on &= (low < following) & (following < high)
-        return shift, jnp.where(goes_on, following, shift), low, high, goes_on.any(), count + 1
+        return (shift, jnp.where(goes_on, following, shift), low, high), goes_on.any()
 
     reach = 2 * jnp.abs(z).max(-1, keepdims=True)
     guess = jnp.clip(guess, -reach, reach)
-    state = guess, guess, -reach, reach, True, 0
+    state = guess, guess, -reach, reach
     # Each trip of a loop makes an accelerator wait for the host. A finished state stays as it is.
     for _ in range(0 if tuning().is_cpu else 3):
-        state = improve(state)
-    shift = lax.while_loop(lambda s: s[4] & (s[5] < _PROJECTION_STEPS), improve, state)[0]
+        state, _ = improve(state)
+    shift = repeat(improve, state, _PROJECTION_STEPS)[0]
     return jnp.clip(scale * (z - shift), lower, upper), shift
 
 
@@ -71,8 +71,8 @@ def accelerated_gradient(block: Block, tol: Array, max_steps: Array) -> Array:
     """
     sizes = by_row(block.sizes, block.residual)
 
-    def step(state: tuple) -> tuple:
-        (x, residual, ahead, residual_ahead), shift, curvature, age, _, count = state
+    def step(state: tuple) -> tuple[tuple, Array]:
+        (x, residual, ahead, residual_ahead), shift, curvature, age, _ = state
         metric = curvature * sizes
         new, shift = project(
             metric * ahead + residual_ahead, 1 / metric, block.lower, block.upper, shift
@@ -101,14 +101,12 @@ def accelerated_gradient(block: Block, tol: Array, max_steps: Array) -> Array:
         curvature = jnp.maximum(curvature, epsilon())
         gap = jnp.where(accepted, block.gap(new, new_residual), jnp.inf)
         gap = jnp.where(jnp.isfinite(bend + length), gap, jnp.nan)
-        return vectors, shift, curvature, age, gap, count + 1
+        return (vectors, shift, curvature, age, gap), (gap > tol) & (curvature < jnp.inf)
 
     zero, one = jnp.zeros_like(block.residual), jnp.ones_like(tol)
     vectors = jnp.stack([zero, block.residual, zero, block.residual])
-    state = vectors, zero[..., :1], one, 0 * one, jnp.inf * one, 0
-    vectors, *_, gap, _ = lax.while_loop(
-        lambda s: (s[4] > tol) & (s[5] < max_steps) & (s[2] < jnp.inf), step, state
-    )
+    state = vectors, zero[..., :1], one, 0 * one, jnp.inf * one
+    vectors, *_, gap = repeat(step, state, max_steps)
     return jnp.where(jnp.isnan(gap), jnp.nan, vectors[0])
 
 
@@ -121,8 +119,8 @@ def pair_updates(block: Block, tol: Array, max_steps: Array) -> Array:
     least = epsilon() * block.sizes
     index = jnp.arange(lower.size).reshape(lower.shape)
 
-    def step(state: tuple) -> tuple:
-        x, residual, _, count = state
+    def step(state: tuple) -> tuple[tuple, Array]:
+        x, residual = state
         up, down = slopes(x, residual, lower, upper)
         if x.ndim == 1:
             i = jnp.argmax(up)
@@ -138,7 +136,6 @@ def pair_updates(block: Block, tol: Array, max_steps: Array) -> Array:
         room = jnp.minimum((upper - x).ravel()[i], (x - lower).ravel()[j])
         length = jnp.maximum(jnp.minimum(length, room), 0)
         x = x + jnp.where(index == i, length, 0) - jnp.where(index == j, length, 0)
-        return jnp.clip(x, lower, upper), residual - length * column, gap, count + 1
+        return (jnp.clip(x, lower, upper), residual - length * column), gap > tol
 
-    state = jnp.zeros_like(lower), block.residual, jnp.full_like(tol, jnp.inf), 0
-    return lax.while_loop(lambda s: (s[2] > tol) & (s[3] < 5 * max_steps), step, state)[0]
+    return repeat(step, (jnp.zeros_like(lower), block.residual), 5 * max_steps)[0]

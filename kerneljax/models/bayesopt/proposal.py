@@ -117,6 +117,6 @@ def propose(
     winners = ranked(groups.reshape(-1, len(low))).reshape(shape[:2]).argmax(axis=1)
     u, value = maximize_in_box(in_unit_box, groups[jnp.arange(starts), winners], upper, max_steps)
     x = jnp.where(u < 1, jnp.where(low + u * width > high, high, low + u * width), high)
-    info = Info.of().require(post.info.ok, post.info.code)
+    info = Info.of().also(post.info)
     info = info.require(jnp.isfinite(value), Status.NOT_FINITE)
     return *info.guard((x, value)), info

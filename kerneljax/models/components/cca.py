@@ -25,7 +25,8 @@ from kerneljax.kernels.dot_product import Linear
 from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
 from kerneljax.linalg.roots import inverse_root
-from kerneljax.models.components.matrix import Function, KernelMatrix
+from kerneljax.models.components.matrix import KernelMatrix
+from kerneljax.models.linear import Expansion
 from kerneljax.models.regression import admit_kernel
 
 _KERNELS = ("kernel_x", "kernel_y")
@@ -87,8 +88,8 @@ class CanonicalVariates(Module):
         correlations: regularised, largest first. Beyond the rank they and the functions are zero.
     """
 
-    x: Function
-    y: Function
+    x: Expansion
+    y: Expansion
     correlations: Array = data()
 
     @property
@@ -136,7 +137,7 @@ class _View:
             return self.centred(V) - self.penalty * self.coefficients(V)
         return dot(self.features, self.coefficients(V))
 
-    def variates(self, V: Array, info: Info, model: KernelCCA) -> Function:
+    def variates(self, V: Array, info: Info, model: KernelCCA) -> Expansion:
         """The fit to `V`, standardised."""
         deviations = safe_sqrt(weighted_mean(self.smooth(V) ** 2, self.kept))
         weights = safe_divide(self.coefficients(V), deviations)

@@ -8,17 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, safe_divide, safe_sqrt
-from kerneljax.core.failure import Status
+from kerneljax.core.failure import TRUSTED_ERROR, Status
 from kerneljax.core.fields import Parameter, data, positive, static
 from kerneljax.core.inputs import check_count
-from kerneljax.linalg.cholesky import TRUSTED_ERROR, Cholesky
+from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.eigen import Eigh
 from kerneljax.linalg.solver import Solver
 from kerneljax.models.classifier import Classifier
-from kerneljax.models.components.matrix import Function, KernelModel, outputs
+from kerneljax.models.components.matrix import MatrixModel
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.falkon import Falkon
 from kerneljax.models.labels import Labels, as_classes, as_labels
+from kerneljax.models.linear import Expansion
 from kerneljax.models.multiclass import Scheme
 from kerneljax.models.regression import check_solver
 from kerneljax.models.ridge import KernelRidge
@@ -30,7 +31,7 @@ from kerneljax.optimize.cross_validation import cross_validate
 _NEVER = -1e30
 
 
-class KernelFisher(KernelModel):
+class KernelFisher(MatrixModel):
     """Maximises the scatter between classes over that within them plus $\\text{penalty}\\,|f|^2$.
 
     That is linear discriminant analysis in feature space. It costs one `KernelRidge` fit with a
@@ -137,7 +138,7 @@ def _fit(model: KernelFisher, X: PyTree, labels: Labels, weights: Array) -> Disc
 
     # An exact fit's weighted residuals are its weights times the penalty, with no cancellation.
     is_exact = isinstance(f, KernelExpansion) and not isinstance(model.solver, Falkon)
-    errors = model.penalty * f.weights if is_exact else weights[:, None] * (targets - outputs(f, X))
+    errors = model.penalty * f.weights if is_exact else weights[:, None] * (targets - f.outputs(X))
     within = dot(targets.T, errors) / weights.sum()
     within = (within + within.T) / 2
     filler = jax.lax.stop_gradient(jnp.trace(within)) * (jnp.eye(c) - centring)
@@ -154,11 +155,11 @@ def _fit(model: KernelFisher, X: PyTree, labels: Labels, weights: Array) -> Disc
         scores, offsets = scores[:, 1] - scores[:, 0], offsets[1] - offsets[0]
     directions = dot(pairs.vectors, pairs.power(0.5) + pairs.power(-0.5))
 
-    info = judge_labels(f.info, labels, weights).require(pairs.info.ok, pairs.info.code)  # pyright: ignore
+    info = judge_labels(f.info, labels, weights).also(pairs.info)  # pyright: ignore
     is_resolved = is_exact | (epsilon() * jnp.abs(precision).max() <= TRUSTED_ERROR)
     info = info.require(is_resolved, Status.ILL_CONDITIONED)
 
-    def combined(matrix: Array, offsets: Array | float) -> Function:
+    def combined(matrix: Array, offsets: Array | float) -> Expansion:
         parts = dot(f.weights, matrix), dot(f.bias, matrix) + offsets
         coefficients, bias = info.guard(parts, model.solver.on_failure)
         return f.replace(weights=coefficients, bias=bias, info=info)

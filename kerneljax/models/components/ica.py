@@ -133,9 +133,9 @@ def _fit(model: KernelICA, X: Array, mask: Array | None) -> IndependentComponent
     info = (
         Info.of(search.steps)
         .require(kept.any(), Status.TOO_FEW_ROWS)
-        .require(pairs.info.ok, pairs.info.code)
+        .also(pairs.info)
         .require(jnp.all(~is_live | (pairs.values > 30 * pairs.rounding)), Status.ILL_CONDITIONED)
-        .require(search.ok, search.code)
+        .also(search)
     )
     results = info.guard((mean, unmixing.T, mixing, dependence), model.on_failure)
     return IndependentComponents(*results, info)

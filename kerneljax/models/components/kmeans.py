@@ -9,21 +9,14 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, is_single, safe_divide, safe_sqrt
-from kerneljax.core.failure import Info, OnFailure, Status, check_on_failure
+from kerneljax.core.failure import TRUSTED_ERROR, Info, OnFailure, Status, check_on_failure
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import check_count
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
-from kerneljax.models.components.matrix import (
-    Fitted,
-    KernelMatrix,
-    KernelModel,
-    are_equal,
-    outputs,
-)
+from kerneljax.models.components.matrix import Fitted, KernelMatrix, MatrixModel, are_equal
 from kerneljax.models.expansion import unless_overflowed
 
 
-class KernelKMeans(KernelModel):
+class KernelKMeans(MatrixModel):
     """Minimises $\\sum_i s_i |\\phi(x_i) - \\mu_{c_i}|^2$ over the clusters $c$, with weights $s$.
 
     Lloyd's algorithm runs from `n_starts` draws of greedy k-means++, and the best run is kept. A
@@ -98,7 +91,7 @@ class Clusters(Fitted):
 
 @jax.jit
 def _scores(clusters: Clusters, X: PyTree) -> tuple[Array, Array]:
-    return outputs(clusters.function, X), clusters.function.kernel.variances(X)
+    return clusters.function.outputs(X), clusters.function.kernel.variances(X)
 
 
 @jax.jit
@@ -144,7 +137,7 @@ def fit_clusters(model: KernelKMeans, X: PyTree, weights: Array, key: Array | No
         .require(jnp.isfinite(inertia), Status.NOT_FINITE)
         .require(inertia >= -8 * noise, Status.INDEFINITE_KERNEL)
         .require(is_resolved | are_equal(X, weights), Status.CANCELLATION)
-        .require(info.ok, info.code)
+        .also(info)
     )
     assignment = jnp.where(weights > 0, labels, -1).astype(weights.dtype)
     results = 2 * shares, -norms, assignment, sizes, jnp.maximum(inertia, 0)

@@ -6,23 +6,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import by_row, dot, epsilon, float_dtype, n_rows, take
+from kerneljax.core.arrays import by_row, dot, epsilon, float_dtype, n_rows, or_ones, take
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import Rows, as_rows, as_weights
 from kerneljax.core.module import Module
 from kerneljax.features.base import feature_map
-from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg import tiles
 from kerneljax.linalg.platform import device_bytes, tuning
 from kerneljax.linalg.sharding import devices_of
 from kerneljax.linalg.stored import matrix_of, rows_of
-from kerneljax.models.expansion import KernelExpansion, evaluate
-from kerneljax.models.linear import FeatureExpansion
-from kerneljax.models.regression import admit_kernel, with_kernel
+from kerneljax.models.expansion import KernelExpansion
+from kerneljax.models.linear import Expansion, FeatureExpansion
+from kerneljax.models.regression import KernelModel, admit_kernel
 
-Function = KernelExpansion | FeatureExpansion
 # Up to so many rows, the stored matrix is differentiated as it stands, which compiles sooner.
 _SMALL = 1024
 
@@ -101,7 +100,7 @@ class KernelMatrix(NamedTuple):
     def sweep(self, V: Array) -> Array:
         return tiles.matvec(self.tile, self.rows, self.rows, V)
 
-    def function(self, weights: Array, bias: Array, info: Info | None = None) -> Function:
+    def function(self, weights: Array, bias: Array, info: Info | None = None) -> Expansion:
         """`k(., X) @ weights + bias`."""
         if self.features is None:
             return KernelExpansion(self.kernel, self.X, weights, bias, info)
@@ -120,11 +119,6 @@ def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return jax.jvp(KernelMatrix.sweep, primals, tangents)
 
 
-def outputs(f: Function, X: PyTree) -> Array:
-    """`f(X)` on checked inputs."""
-    return evaluate(f, X) if isinstance(f, KernelExpansion) else f.outputs(X)
-
-
 def are_equal(X: PyTree, weights: Array, partners: Array | None = None) -> Array:
     """Whether all rows that have weight are the same, so that there is no variance to lose.
 
@@ -135,28 +129,20 @@ def are_equal(X: PyTree, weights: Array, partners: Array | None = None) -> Array
     return jnp.stack([same(leaf).all() for leaf in jax.tree.leaves(X)]).all()
 
 
-class KernelModel(Module):
-    """A model of one kernel, for which a feature map may stand."""
-
-    kernel: Kernel
-
-    def _adopt(self, values: dict[str, Any]) -> None:
-        super()._adopt(with_kernel(values))
-
-    def validate(self) -> None:
-        check_kernel_type(self.kernel)
+class MatrixModel(KernelModel):
+    """A model that is fitted through a `KernelMatrix`."""
 
     def _checked(self, X: PyTree, sample_weight: Any, mask: Any) -> tuple[Self, Rows, Array]:
         rows = as_rows(X, mask=mask)
         weights = as_weights(sample_weight, "sample_weight", rows)
-        weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
+        weights = or_ones(weights, rows.n)
         return self.replace(kernel=admit_kernel(self.kernel, rows)), rows, weights
 
 
 class Fitted(Module):
     """A result that reaches new points through one function."""
 
-    function: Function
+    function: Expansion
 
     @property
     def info(self) -> Info:

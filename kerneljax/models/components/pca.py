@@ -21,18 +21,12 @@ from kerneljax.core.inputs import as_rows, check_count
 from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.tiles import map_rows
-from kerneljax.models.components.matrix import (
-    Embedding,
-    Function,
-    KernelMatrix,
-    KernelModel,
-    are_equal,
-    outputs,
-)
+from kerneljax.models.components.matrix import Embedding, KernelMatrix, MatrixModel, are_equal
+from kerneljax.models.linear import Expansion
 from kerneljax.optimize.minimize import minimize
 
 
-class KernelPCA(KernelModel):
+class KernelPCA(MatrixModel):
     """The directions of most variance in feature space: the top eigenvectors of the centred $K$.
 
     A fit takes some ten products with $K$, of O(n^2 n_components) each. With a map to D features as
@@ -73,7 +67,7 @@ class PrincipalComponents(Embedding):
     """
 
     eigenvectors: Array = data()
-    mean: Function = data()
+    mean: Expansion = data()
     X: PyTree = data()
     spreads: Array = data()
 
@@ -174,7 +168,7 @@ def _pre_images(pca: PrincipalComponents, Z: Array) -> tuple[Array, Info]:
 
         def distance(step: Array) -> Array:
             x = (start + unit * step)[None]
-            return 1 + safe_divide(f.kernel.variances(x)[0] - 2 * outputs(f, x)[0], spread)
+            return 1 + safe_divide(f.kernel.variances(x)[0] - 2 * f.outputs(x)[0], spread)
 
         result = minimize(distance, jnp.zeros_like(start))
         return start + unit * result.params, result.info.code
@@ -183,5 +177,5 @@ def _pre_images(pca: PrincipalComponents, Z: Array) -> tuple[Array, Info]:
     X, codes = jax.lax.map(solve, (Z, starts))
     # A kernel with a kink has minima on it, where a search stalls.
     codes = jnp.where(codes == Status.STALLED.value, 0, codes)
-    info = Info.of().require(pca.info.ok, pca.info.code).require(~codes.any(), codes.max())
+    info = Info.of().also(pca.info).require(~codes.any(), codes.max())
     return info.guard(X), info

@@ -11,21 +11,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, is_single, safe_divide, safe_sqrt, weighted_mean
-from kerneljax.core.failure import Info, Status
+from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
 from kerneljax.features.base import Coordinates
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.eigen import Eigenpairs, EigenSolver, Lanczos, check_eigen_solver, orientation
 from kerneljax.models.components.kmeans import Clusters, KernelKMeans, fit_clusters, nearest_centre
-from kerneljax.models.components.matrix import (
-    Embedding,
-    KernelMatrix,
-    KernelModel,
-    are_equal,
-    outputs,
-)
+from kerneljax.models.components.matrix import Embedding, KernelMatrix, MatrixModel, are_equal
 from kerneljax.models.expansion import unless_overflowed
 
 # A degree below this fraction of k(x, x) counts as none, in both precisions alike.
@@ -34,7 +27,7 @@ _FAINT = 1e-30
 _SHIFT = 1.125
 
 
-class LaplacianEigenmaps(KernelModel):
+class LaplacianEigenmaps(MatrixModel):
     """The smoothest functions on the kernel's graph: $(D - W) f = \\lambda D f$ with $f^T D f = 1$.
 
     $W$ is the kernel matrix, which must not be negative, with zeros on its diagonal. The embedding
@@ -61,7 +54,7 @@ class LaplacianEigenmaps(KernelModel):
         return fitted.info.deliver(fitted, self.solver.on_failure)
 
 
-class DiffusionMap(KernelModel):
+class DiffusionMap(MatrixModel):
     """Coordinates $\\lambda_j^t \\psi_j$, whose distances are those between walks of `time` steps.
 
     The walk is on $K_{ij} / (q_i q_j)^\\alpha$, where $q$ holds the row sums of $K$, which must not
@@ -90,7 +83,7 @@ class DiffusionMap(KernelModel):
         return fitted.info.deliver(fitted, self.solver.on_failure)
 
 
-class SpectralClustering(KernelModel):
+class SpectralClustering(MatrixModel):
     """The normalised cut: k-means on the first `n_clusters - 1` `LaplacianEigenmaps`.
 
     >>> clusters = kj.SpectralClustering(kj.RBF(), n_clusters=2).fit([0, 1, 2, 3, 7, 8])
@@ -137,7 +130,7 @@ class GraphEmbedding(Embedding):
 
 @jax.jit
 def _extend(graph: GraphEmbedding, X: PyTree) -> Array:
-    sums, own = outputs(graph.function, X), graph.function.kernel.variances(X)
+    sums, own = graph.function.outputs(X), graph.function.kernel.variances(X)
     offsets = graph.offsets + _FAINT * jnp.eye(len(graph.offsets))
     return _divide(sums[:, :-1], sums[:, -1:, None] * graph.slopes + own[:, None, None] * offsets)
 
@@ -173,7 +166,7 @@ class SpectralClusters(Module):
 
     def predict(self, X: Any) -> Array:
         """The clusters of any points, or -1 after a failed fit. Traceable."""
-        return nearest_centre(self.clusters.sizes, outputs(self.clusters.function, self.graph(X)))
+        return nearest_centre(self.clusters.sizes, self.clusters.function.outputs(self.graph(X)))
 
 
 def _walk(
@@ -205,7 +198,7 @@ def _walk(
         .require(jnp.isfinite(degrees).all(), Status.NOT_FINITE)
         .require(K.is_non_negative(is_kept), Status.NEGATIVE_AFFINITY)
         .require(has_neighbours.all() & is_apart, Status.DISCONNECTED)
-        .require(pairs.info.ok, pairs.info.code)
+        .also(pairs.info)
     )
     return pairs._replace(info=pairs.info.replace(code=info.code)), safe_divide(pairs.vectors, root)
 
@@ -285,6 +278,4 @@ def _clusters(
         on_failure=model.solver.on_failure,
     )
     clusters = fit_clusters(kmeans, graph.embedding, kept, key)
-    return SpectralClusters(
-        graph, clusters, graph.info.require(clusters.info.ok, clusters.info.code)
-    )
+    return SpectralClusters(graph, clusters, graph.info.also(clusters.info))

@@ -14,6 +14,7 @@ from kerneljax.core.arrays import (
     dot,
     float_dtype,
     n_rows,
+    or_ones,
     safe_divide,
 )
 from kerneljax.core.failure import Info, Status
@@ -56,7 +57,7 @@ def fit_from_host(
             if check:
                 admit(model.kernel, rows)
             weights = as_weights(weights, f"sample_weight{label}", rows)
-            weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
+            weights = or_ones(weights, rows.n)
             yield rows.values, weights, as_columns(as_values(y, f"y{label}", rows))
 
     def over_chunks(term: Callable[..., Array], check: bool = False) -> Array:
@@ -69,6 +70,8 @@ def fit_from_host(
     Info.of().require(total != 0, Status.TOO_FEW_ROWS).deliver(None)
     rows, kept = _sampled(n, per_row["sample_weight"], per_row["mask"], solver.n_centers, key)
     drawn = as_rows(X[rows])
+    # What the cast does to the targets is judged on rows from all over, not on one chunk's.
+    as_values(np.asanyarray(per_row["y"])[rows], "y", drawn)
     kernel, sample = admit(model.kernel, drawn), Sample(drawn.values, kept)
     centres = choose_centres(kernel, sample, solver.n_centers, key)
     design = Design(kernel, centres.X, jnp.zeros_like(centres.kept))

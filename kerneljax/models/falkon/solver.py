@@ -13,13 +13,11 @@ from kerneljax.core.arrays import (
     safe_divide,
     take,
 )
-from kerneljax.core.failure import Info
+from kerneljax.core.failure import TRUSTED_ERROR, Info
 from kerneljax.core.fields import static
-from kerneljax.core.inputs import check_count
+from kerneljax.core.inputs import check_count, check_tolerance
 from kerneljax.features.landmarks import uniform_rows
 from kerneljax.linalg import cg
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
-from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.linalg.jitter import least_jitter
 from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.models.falkon.centres import Sample, choose_centres, sample_size

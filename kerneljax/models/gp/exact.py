@@ -13,9 +13,7 @@ from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_count
 from kerneljax.core.mesh import on_host
-from kerneljax.core.module import Module
 from kerneljax.features.base import Transform
-from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.solver import Inverse, Solver
@@ -26,17 +24,17 @@ from kerneljax.models.gp.posteriors import CholeskyPosterior, FeaturePosterior, 
 from kerneljax.models.gp.search import GPSpace
 from kerneljax.models.linear import FeatureExpansion, LinearFit, is_short_of_one, left_out, regress
 from kerneljax.models.regression import (
+    KernelModel,
     admit_kernel,
     check_solver,
     explicit_features,
     invert,
     survives_rounding,
     with_checked_noise,
-    with_kernel,
 )
 
 
-class GP(Module):
+class GP(KernelModel):
     """$y = f(x) + \\varepsilon$, with $f \\sim GP(\\text{mean}, k)$ and Gaussian noise.
 
     `y` is `(n,)`, or `(n, t)` for independent outputs that share the kernel. By Cholesky, all
@@ -52,16 +50,12 @@ class GP(Module):
     -3.5046
     """
 
-    kernel: Kernel
     noise_variance: Parameter = positive(default=0.1, allow_zero=True, max_ndim=1, maskable=True)
     mean: Any = 0.0
     solver: Solver = Cholesky()
 
-    def _adopt(self, values: dict[str, Any]) -> None:
-        super()._adopt(with_kernel(values))
-
     def validate(self) -> None:
-        check_kernel_type(self.kernel)
+        super().validate()
         check_solver(self.solver)
         check_mean(self.mean)
 

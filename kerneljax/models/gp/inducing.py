@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, dot, epsilon, weighted_mean, weighted_variance
+from kerneljax.core.failure import TRUSTED_ERROR
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.module import Fixed, Module
 from kerneljax.features.landmarks import choose
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.discrete import Categorical
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.roots import Root
 from kerneljax.models.gp.mean import captured, check_mean, mean_at

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, n_rows
+from kerneljax.core.arrays import as_columns, dot, n_rows, or_ones
 from kerneljax.core.failure import Info, OnFailure, Status
 from kerneljax.core.fields import data, static
-from kerneljax.core.inputs import Rows, as_rows, as_weights
-from kerneljax.core.module import Module
-from kerneljax.kernels.base import Kernel, check_kernel_type
+from kerneljax.core.inputs import Rows, as_rows
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.cholesky import Cholesky, Reserve
 from kerneljax.linalg.platform import tuning
@@ -27,8 +25,8 @@ from kerneljax.models.gp.posteriors import KernelPosterior
 from kerneljax.models.labels import Labels, as_classes, as_labels, decode
 from kerneljax.models.logistic import link, newton
 from kerneljax.models.logistic.curvature import Curvature
-from kerneljax.models.regression import admit_kernel, with_kernel
-from kerneljax.models.svm.machine import MachineSpace, or_ones
+from kerneljax.models.regression import KernelModel, admit_kernel
+from kerneljax.models.svm.search import MachineSpace
 
 
 class LaplacePosterior(KernelPosterior):
@@ -102,7 +100,7 @@ class LaplacePosterior(KernelPosterior):
         means = latent_mean(self, X).T
         draws, infos = jax.lax.map(alone, (means, own, jax.random.split(keys[0], len(own))))
         draws += dot(normal(keys[1], n_samples, n_rows(self.expansion.X)), V)  # pyright: ignore
-        return jnp.moveaxis(draws, 0, -1), jax.tree.map(jnp.max, infos)
+        return jnp.moveaxis(draws, 0, -1), infos.worst()
 
     def _correction(self, prior: Array, key: Array) -> tuple[Array, Info]:
         noisy = self.curvature.roots * prior.T + normal(key, *prior.shape).T
@@ -118,7 +116,7 @@ def _probabilities(post: LaplacePosterior, X: PyTree) -> tuple[Array, None]:
     return map_rows(block, rows, tuning().sum_tile), None
 
 
-class LaplaceGP(Module):
+class LaplaceGP(KernelModel):
     """A GP classifier, whose posterior is taken to be the Gaussian that fits at its mode.
 
     With two classes, the later has probability $\\sigma(f)$ for $f \\sim GP(\\text{mean}, k)$. With
@@ -134,16 +132,12 @@ class LaplaceGP(Module):
     -2.295
     """
 
-    kernel: Kernel
     mean: Any = 0.0
     solver: Cholesky = Cholesky()
     classes: Any = eqx.field(default=None, static=True, kw_only=True, converter=as_classes)
 
-    def _adopt(self, values: dict[str, Any]) -> None:
-        super()._adopt(with_kernel(values))
-
     def validate(self) -> None:
-        check_kernel_type(self.kernel)
+        super().validate()
         check_mean(self.mean)
         newton.check_solver(self.solver)
         object.__setattr__(self, "classes", as_classes(self.classes))
@@ -192,7 +186,7 @@ class LaplaceGP(Module):
 
     def _checked(self, rows: Rows, labels: Labels) -> tuple[Self, PyTree, Labels, Array | None]:
         kernel, mean = admit_kernel(self.kernel, rows), captured(self.mean, rows.values)
-        gp, kept = self.replace(kernel=kernel, mean=mean, classes=None), as_weights(None, "", rows)
+        gp, kept = self.replace(kernel=kernel, mean=mean, classes=None), rows.weights
         return gp, rows.values, labels.numbered().replace(largest=rows.n), kept
 
 

@@ -9,16 +9,9 @@ from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
 from kerneljax.features.base import FeatureMap
-from kerneljax.models.expansion import KernelExpansion, evaluate, unless_overflowed
+from kerneljax.models.expansion import unless_overflowed
 from kerneljax.models.gp.mean import mean_at
-from kerneljax.models.linear import FeatureExpansion
-
-Expansion = KernelExpansion | FeatureExpansion
-
-
-def outputs(f: Expansion, X: PyTree) -> Array:
-    """`f(X)` on checked inputs."""
-    return f.outputs(X) if isinstance(f, FeatureExpansion) else evaluate(f, X)
+from kerneljax.models.linear import Expansion
 
 
 class SampledFunction(Module):
@@ -51,7 +44,7 @@ class SampledFunction(Module):
 
 @jax.jit
 def _values(f: SampledFunction, X: PyTree) -> Array:
-    values = outputs(f.expansion, X)
+    values = f.expansion.outputs(X)
     if f.features is not None and f.weights is not None:
         values += f.features.project(X, f.weights)
     return mean_at(f.mean, X, values.shape[1:]) + values

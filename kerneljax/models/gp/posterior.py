@@ -18,7 +18,8 @@ from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.jitter import jittered_root
 from kerneljax.models.expansion import unless_overflowed
 from kerneljax.models.gp.mean import mean_at
-from kerneljax.models.gp.paths import Expansion, SampledFunction, outputs
+from kerneljax.models.gp.paths import SampledFunction
+from kerneljax.models.linear import Expansion
 
 
 class Posterior(Module):
@@ -146,10 +147,8 @@ class Posterior(Module):
                 lambda mean, C, key: draw(mean, C, prior_variance, key, n_samples), (1, 0, 0)
             )
             draws, infos = each(mean, C, jax.random.split(key, len(C)))
-            draws, info = jnp.moveaxis(draws, 0, -1), jax.tree.map(jnp.max, infos)
-        return draws, info if solved is None else solved.require(info.ok, info.code).replace(
-            jitter=info.jitter
-        )
+            draws, info = jnp.moveaxis(draws, 0, -1), infos.worst()
+        return draws, info if solved is None else solved.also(info).replace(jitter=info.jitter)
 
     @property
     def _on_failure(self) -> OnFailure:
@@ -181,7 +180,7 @@ class Posterior(Module):
 @jax.jit
 def latent_mean(post: Posterior, X: PyTree) -> Array:
     """`post(X)` on checked inputs."""
-    residual = outputs(post.expansion, X)
+    residual = post.expansion.outputs(X)
     return mean_at(post.mean, X, residual.shape[1:]) + residual
 
 

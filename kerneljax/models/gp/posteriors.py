@@ -75,7 +75,7 @@ class KernelPosterior(Posterior):
         phi = draw_features(self._whole, f.X, keys[0], n_features, "plain", True)
         weights = normal(keys[1], n_features, *f.weights.shape[1:])
         change, info = self._correction(as_columns(phi.project(f.X, weights)), keys[2])
-        info = self.info.require(info.ok, info.code)
+        info = self.info.also(info)
         moved = info.guard(f.weights + change.reshape(f.weights.shape), self._on_failure)
         f = f.replace(weights=moved, info=info)
         return SampledFunction(f, self.mean, phi.replace(parts=self.parts), weights)
@@ -216,7 +216,7 @@ class IterativePosterior(_ExactPosterior):
 
         most = min(max(_BUDGET // len(self.kept), 16), tuning().sum_tile)
         variance, infos = map_blocks(latent, self.kernel.points(X), most)
-        return self._guarded(variance, jax.tree.map(jnp.max, jax.lax.stop_gradient(infos)))
+        return self._guarded(variance, jax.lax.stop_gradient(infos).worst())
 
     def _joint(self, X: PyTree, noise: Array | float) -> tuple[Array, Info]:
         points = self.kernel.points(X)
@@ -227,7 +227,7 @@ class IterativePosterior(_ExactPosterior):
         return self._guarded(prior - explained, info)
 
     def _guarded(self, values: Array, info: Info) -> tuple[Array, Info]:
-        info = info if self._on_failure == "keep" else self.info.require(info.ok, info.code)
+        info = info if self._on_failure == "keep" else self.info.also(info)
         return info.guard(values, self._on_failure), info
 
     def _solve(self, B: Array) -> tuple[Array, Info]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from kerneljax.core.arrays import epsilon, weighted_mean
-from kerneljax.core.inputs import Rows, as_weights
+from kerneljax.core.inputs import Rows
 from kerneljax.models.gp.mean import mean_at
 from kerneljax.models.regression import RegressionSpace
 
@@ -16,7 +16,7 @@ class GPSpace(RegressionSpace):
     """Measures a numeric mean from the targets' mean, in units of their spread."""
 
     def __init__(self, rows: Rows, y: Array) -> None:
-        super().__init__(rows, as_weights(None, "mask", rows), "noise_variance")
+        super().__init__(rows, rows.weights, "noise_variance")
         self.y = y
 
     def _trains_mean(self, gp: Any) -> bool:

@@ -9,11 +9,10 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import as_columns, dot, inner, is_single, take
-from kerneljax.core.failure import Info, Status
+from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values
 from kerneljax.features.landmarks import landmark_root
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.gram import Basis, stream
 from kerneljax.linalg.jitter import solver_ladder
 from kerneljax.linalg.roots import Root, as_inverse_root, inverse_root
@@ -132,7 +131,7 @@ def _collapse(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> _Collaps
     mean, explained = posterior.solve(cross)
     misfit, lost = jnp.sum(squares - explained), trace - jnp.trace(gram)
     bound = -0.5 * (misfit + len(squares) * (log_noise + posterior.log_det + lost))
-    info = prior.info.require(posterior.info.ok, posterior.info.code)
+    info = prior.info.also(posterior.info)
     info = info.require(jnp.isfinite(bound), Status.NOT_FINITE)
     is_resolved = survives_rounding(jnp.maximum(squares.max(), trace), bound / len(squares), count)
     return _Collapsed(prior, posterior, mean, bound, info, is_resolved)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, safe_divide, weighted_mean
+from kerneljax.core.arrays import as_columns, or_ones, safe_divide, weighted_mean
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows
 from kerneljax.core.module import Module
@@ -23,6 +23,7 @@ from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.margin import MarginClassifier, judge_labels
 from kerneljax.models.svm.origin import centre_of, measured_from
+from kerneljax.models.svm.search import CostSpace, MachineSpace
 
 # The intercept of a class with no rows would be minus infinity. This stands in for it.
 _ABSENT = -50.0
@@ -68,7 +69,7 @@ class KernelLogistic(MarginClassifier):
 
     def search_space(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
-    ) -> machine.MachineSpace:
+    ) -> MachineSpace:
         """How `tune` searches."""
         return _LogisticSpace(X, sample_weight, mask)
 
@@ -88,7 +89,7 @@ class Odds(Module):
         return jnp.exp(link.log_probabilities(as_columns(scores)))
 
 
-class _LogisticSpace(machine.CostSpace):
+class _LogisticSpace(CostSpace):
     is_smooth = True
 
 
@@ -103,7 +104,7 @@ def _fit(
     start: Array | None,
 ) -> KernelExpansion:
     targets = link.as_targets(labels.index, len(labels.classes))
-    weights = machine.or_ones(weights, len(targets))
+    weights = or_ones(weights, len(targets))
     centre = centre_of(kernel, X, weights)
     centred = measured_from(centre, X)
     instead = "kj.Calibrated(kj.SVC(kernel)), which does not store the matrix"

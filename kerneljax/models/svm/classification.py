@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, float_dtype, is_traced, take
+from kerneljax.core.arrays import as_columns, float_dtype, is_traced, or_ones, take
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Parameter
 from kerneljax.core.inputs import Rows
@@ -25,6 +25,7 @@ from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.margin import MarginClassifier, judge_labels
 from kerneljax.models.svm.origin import Origin, centre_of, measured_from
+from kerneljax.models.svm.search import CostSpace, MachineSpace
 
 
 class SVC(MarginClassifier):
@@ -86,9 +87,9 @@ class SVC(MarginClassifier):
 
     def search_space(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
-    ) -> machine.MachineSpace:
+    ) -> MachineSpace:
         """How `tune` searches."""
-        return machine.CostSpace(X, sample_weight, mask)
+        return CostSpace(X, sample_weight, mask)
 
 
 def _is_gathered(scheme: Scheme, labels: Labels) -> bool:
@@ -110,7 +111,7 @@ def _fit_in_threads(problem: tuple, scheme: Scheme) -> KernelExpansion:
 def _joined(parts: list[tuple]) -> tuple:
     weights, bias, infos, origins = jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
     origin = origins and Origin(origins.point[0], origins.lift.sum(axis=0))
-    return weights.sum(axis=0), bias.sum(axis=0), machine.worst(infos), origin
+    return weights.sum(axis=0), bias.sum(axis=0), infos.worst(), origin
 
 
 @jax.jit(static_argnames="scheme")
@@ -126,7 +127,7 @@ def _fit(
     scheme: Scheme,
 ) -> KernelExpansion:
     n = len(labels.index)
-    weights = machine.or_ones(weights, n)
+    weights = or_ones(weights, n)
     centre = None if scheme.is_joint else centre_of(kernel, X, weights)
     points = kernel.points(measured_from(centre, X))
     costs, hard = machine.limits(C, weights), jnp.isinf(C)
@@ -152,7 +153,7 @@ def _fit(
         bias = jnp.zeros_like(w[0])
     else:
         (w, bias, infos), rows = scheme.each_machine(binary, labels)
-        info = machine.worst(infos)
+        info = infos.worst()
         if rows is not None:
             w = jnp.zeros((n, len(w)), w.dtype).at[rows, jnp.arange(len(w))[:, None]].add(w)
         else:

@@ -11,6 +11,7 @@ from kerneljax.core.arrays import (
     dot,
     float_dtype,
     n_rows,
+    or_ones,
     safe_sqrt,
     take,
     weighted_variance,
@@ -18,16 +19,18 @@ from kerneljax.core.arrays import (
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import Parameter, data, positive, static
 from kerneljax.core.functions import Captured, Closure, capture
-from kerneljax.core.inputs import Rows, as_rows, as_weights, check_cast_against, check_same_features
+from kerneljax.core.inputs import Rows, as_rows, check_cast_against, check_same_features
 from kerneljax.core.module import Module
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.tiles import map_rows
+from kerneljax.models.expansion import unless_overflowed
 from kerneljax.models.labels import Labels
 from kerneljax.models.multiclass import Scheme
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.margin import MarginClassifier, judge_labels
 from kerneljax.models.svm.newton import Newton, Primal
+from kerneljax.models.svm.search import KinkedSpace
 from kerneljax.optimize.tune import SearchSpace
 
 
@@ -60,7 +63,7 @@ class LinearFunction(Module):
     def __call__(self, X: Any) -> Array:
         rows = as_rows(X)
         check_same_features(rows, self.example, "a fitted row", self.columns)
-        return _evaluate(self, rows.values)
+        return unless_overflowed(_evaluate(self, rows.values), self.weights)
 
     def rkhs_norm(self) -> Array:
         """$|w|$, for each output."""
@@ -80,8 +83,8 @@ class LinearSVC(MarginClassifier):
     Args:
         features: $\\phi$, from `(n, d)` to `(n, D)`, such as random Fourier features; by default
             the inputs themselves. If it is a module, its parameters train.
-        C, class_weight, multiclass, classes: as for `SVC`, but for a hard margin and
-            `"crammer_singer"`.
+        C, class_weight, multiclass, classes: as for `SVC`, except that there is no hard margin
+            and no `"crammer_singer"`.
 
     >>> f = kj.LinearSVC(lambda X: X**2, C=10.0).fit([-2, -1, 0, 1, 2], [1, 0, 0, 0, 1])
     >>> print(f.predict([-3, 0.5, 3]))
@@ -131,9 +134,9 @@ class LinearSVC(MarginClassifier):
         return _LinearSpace(as_rows(X, mask=mask))
 
 
-class _LinearSpace(machine.KinkedSpace):
+class _LinearSpace(KinkedSpace):
     def __init__(self, rows: Rows) -> None:
-        self.X, self.weights = rows.values, machine.or_ones(as_weights(None, "mask", rows), rows.n)
+        self.X, self.weights = rows.values, or_ones(rows.weights, rows.n)
 
     def scaled(self, model: LinearSVC, reach: Array, keep_noise: Array) -> LinearSVC:
         X, weights = take((self.X, self.weights), slice(None, None, 1 + len(self.weights) // 1000))
@@ -157,7 +160,7 @@ def _fit(
     start: Array | None,
     scheme: Scheme,
 ) -> LinearFunction:
-    weights = machine.or_ones(weights, len(labels.index))
+    weights = or_ones(weights, len(labels.index))
 
     def binary(j: Any, rows: Array | None, signs: Array) -> tuple[Array, Array, Info]:
         some_X, some_weights = (X, weights) if rows is None else take((X, weights), rows)
@@ -166,6 +169,6 @@ def _fit(
         return solver.solve(primal, None if start is None else start[:, j])
 
     (w, bias, infos), _ = scheme.each_machine(binary, labels)
-    info = judge_labels(machine.worst(infos), labels, weights)
+    info = judge_labels(infos.worst(), labels, weights)
     fitted = info.guard((w[0], bias[0]) if scheme.is_binary else (w.T, bias), solver.on_failure)
     return LinearFunction(features, take(X, slice(1)), *fitted, info)

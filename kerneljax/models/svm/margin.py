@@ -116,10 +116,8 @@ def _checked(
     model: MarginClassifier, X: Any, y: Any, sample_weight: Any, mask: Any, classes: Any
 ) -> tuple[Rows, Labels, Array | None]:
     rows = as_rows(X, mask=mask)
-    labels, weights = (
-        _labels(model, y, rows, mask, classes),
-        as_weights(sample_weight, "sample_weight", rows),
-    )
+    labels = _labels(model, y, rows, mask, classes)
+    weights = as_weights(sample_weight, "sample_weight", rows)
     return rows, labels, weigh(labels, model.class_weight, weights)
 
 
@@ -133,7 +131,7 @@ def judge_labels(info: Info, labels: Labels, weights: Array) -> Info:
         )
         .require(jnp.sum(class_totals(labels, weights) > 0) >= 2, Status.SINGLE_CLASS)
     )
-    return first.require(info.ok, info.code)
+    return first.also(info)
 
 
 def _log_loss(f: Classifier, X: PyTree, index: Array) -> Array:

@@ -14,7 +14,8 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import dot, epsilon, safe_divide, take
 from kerneljax.core.failure import Info, Status
-from kerneljax.linalg.jitter import jittered_root
+from kerneljax.core.rules import repeat
+from kerneljax.linalg.jitter import jittered_cholesky
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.qp.solvers import Limits
 from kerneljax.linalg.qp.sparse import block_of, blocks, to_front
@@ -96,15 +97,15 @@ class Newton(Limits):
 def _newton_step(hessian: Array, gradient: Array) -> tuple[Array, Info]:
     # With a unit diagonal, the features' scales do not matter.
     scale = lax.rsqrt(jnp.diagonal(hessian))
-    root, info = jittered_root(scale[:, None] * hessian * scale, jnp.ones((), scale.dtype))
+    root, info = jittered_cholesky(scale[:, None] * hessian * scale)
     return -scale * jax.scipy.linalg.cho_solve((root, True), scale * gradient), info
 
 
 def _line_search(w: Array, step: Array, slack: Array, rate: Array, costs: Array, h: Array) -> Array:
     """Where the objective is least along `step`, which takes `rate` off the slack."""
 
-    def improve(state: tuple) -> tuple:
-        t, low, high, _, count = state
+    def improve(state: tuple) -> tuple[tuple, Array]:
+        t, low, high = state
         share = (slack - t * rate) / h
         slope = dot(w + t * step, step) - jnp.sum(costs * rate * jnp.clip(share, 0, 1))
         bend = dot(step, step) + jnp.sum(costs * rate**2 * ((share > 0) & (share < 1))) / h
@@ -114,11 +115,10 @@ def _line_search(w: Array, step: Array, slack: Array, rate: Array, costs: Array,
         following = jnp.where(
             (low <= newton) & (newton <= high) & (newton <= 8 * t), newton, bisection
         )
-        return following, low, high, jnp.abs(following - t) > 1e-4 * t, count + 1
+        return (following, low, high), jnp.abs(following - t) > 1e-4 * t
 
     one = jnp.ones_like(h)
-    state = one, 0 * one, jnp.inf * one, True, 0
-    return lax.while_loop(lambda s: s[3] & (s[4] < 60), improve, state)[0]
+    return repeat(improve, (one, 0 * one, jnp.inf * one), 60)[0]
 
 
 def _minimise(design: _Design, theta: Array, width: Array, max_steps: int) -> tuple:
@@ -135,6 +135,10 @@ def _minimise(design: _Design, theta: Array, width: Array, max_steps: int) -> tu
         start = jnp.diag(design.regulariser(curvatures))
         return lax.fori_loop(0, blocks(count, height), add, start)
 
+    def goes_on(state: tuple) -> Array:
+        *_, done, info = state
+        return ~done & (info.count < max_steps)
+
     def step(state: tuple) -> tuple:
         theta, slack, h, previous, _, info = state
         # Just after narrowing, the rows that were in the wider corner are the best guess.
@@ -144,9 +148,8 @@ def _minimise(design: _Design, theta: Array, width: Array, max_steps: int) -> tu
         direction, solved = _newton_step(hessian(costs * in_corner / h), gradient)
         rate = signs * design.times(direction)
         t = _line_search(theta[:-1], direction[:-1], slack, rate, costs, h)
-        reach = jnp.max(jnp.abs(rate) * (costs > 0) / jnp.maximum(jnp.abs(slack), 1)) * jnp.maximum(
-            t, 1
-        )
+        moves = jnp.abs(rate) * (costs > 0) / jnp.maximum(jnp.abs(slack), 1)
+        reach = jnp.max(moves) * jnp.maximum(t, 1)
         is_last = h <= width
         settled = (previous == h) & ~(reach > jnp.where(is_last, 0.1, 1) * h)
         narrower = jnp.where(settled, jnp.maximum(h / 5, width), h)
@@ -157,11 +160,7 @@ def _minimise(design: _Design, theta: Array, width: Array, max_steps: int) -> tu
     h = jnp.maximum(width, 2)
     slack = 1 - signs * design.times(theta)
     state = theta, slack, h, h, False, Info.of(steps=0, residual=0, jitter=0)
-    theta, slack, *_, done, info = lax.while_loop(
-        lambda s: ~s[4] & (s[5].count < max_steps),  # pyright: ignore
-        step,
-        state,
-    )
+    theta, slack, *_, done, info = lax.while_loop(goes_on, step, state)
     info = info.require(jnp.isfinite(theta).all(), Status.NOT_FINITE)
     return theta, slack, info.require(done, Status.OUT_OF_STEPS)
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, PyTree
 from kerneljax.core.arrays import (
     by_row,
     epsilon,
+    or_ones,
     safe_divide,
     safe_sqrt,
     weighted_mean,
@@ -22,6 +23,7 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
 from kerneljax.models.svm import machine
+from kerneljax.models.svm.search import MachineSpace
 from kerneljax.optimize.cross_validation import cross_validate
 
 
@@ -73,7 +75,7 @@ class OneClassSVM(Module):
         rows = as_rows(X, mask=mask)
         weights = as_weights(sample_weight, "sample_weight", rows)
         if y is not None:
-            weights = machine.or_ones(weights, rows.n) * (as_values(y, "y", rows, max_ndim=1) > 0)
+            weights = or_ones(weights, rows.n) * (as_values(y, "y", rows, max_ndim=1) > 0)
         model = self.replace(kernel=admit(self.kernel, rows))
         f, info = _fit(model, rows.values, weights, machine.as_start(start, rows, (rows.n,)))
         return info.deliver(f.replace(columns=rows.columns), self.solver.on_failure)
@@ -95,7 +97,7 @@ class OneClassSVM(Module):
         measures the region's volume. `folds` and `key` are as for `cross_validate`.
         """
         rows = as_rows(X, mask=mask)
-        weights = machine.or_ones(as_weights(sample_weight, "sample_weight", rows), rows.n)
+        weights = or_ones(as_weights(sample_weight, "sample_weight", rows), rows.n)
         options = {"folds": folds, "sample_weight": sample_weight, "mask": mask, "key": key}
         if y is not None:
             result = cross_validate(self, X, y, metric=lambda f, X, _: f(X), **options)
@@ -115,9 +117,9 @@ class OneClassSVM(Module):
 
     def search_space(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, mask: Any = None, **_: Any
-    ) -> machine.MachineSpace:
+    ) -> MachineSpace:
         """How `tune` searches."""
-        return machine.MachineSpace(X, sample_weight, mask)
+        return MachineSpace(X, sample_weight, mask)
 
 
 class _Unlabelled(Module):
@@ -166,7 +168,7 @@ def _fit(
 ) -> tuple[Region, Info]:
     points = model.kernel.points(X)
     diagonal = model.kernel.diagonal(points)
-    weights = machine.or_ones(weights, len(diagonal))
+    weights = or_ones(weights, len(diagonal))
     total, zeros = model.nu * weights.sum(), jnp.zeros_like(weights)
     unit = jax.lax.stop_gradient(total * weighted_mean(jnp.abs(diagonal), weights))
     unit = jnp.where(unit > 0, unit, 1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import robust_moments, safe_sqrt, take
+from kerneljax.core.arrays import or_ones, robust_moments, safe_sqrt, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import as_rows, as_values, as_weights
@@ -20,6 +20,7 @@ from kerneljax.linalg.qp.solvers import DualSolver, ProjectedGradient
 from kerneljax.models.expansion import DerivativeExpansion, KernelExpansion
 from kerneljax.models.svm import machine
 from kerneljax.models.svm.origin import centre_of, measured_from
+from kerneljax.models.svm.search import CostSpace, MachineSpace
 from kerneljax.optimize.cross_validation import cross_validate
 
 
@@ -71,12 +72,12 @@ class SVR(Module):
 
     def search_space(
         self, X: Any, y: Any, *, sample_weight: Any = None, mask: Any = None, **_: Any
-    ) -> machine.MachineSpace:
+    ) -> MachineSpace:
         """How `tune` searches."""
         return _RegressionSpace(X, y, sample_weight, mask)
 
 
-class _RegressionSpace(machine.CostSpace):
+class _RegressionSpace(CostSpace):
     def __init__(self, X: Any, y: Any, sample_weight: Any, mask: Any) -> None:
         super().__init__(X, sample_weight, mask)
         self.y = as_values(y, "y", self.rows)
@@ -135,7 +136,7 @@ def _solve_with_derivatives(
 def _fit(
     model: SVR, X: PyTree, y: Array, weights: Array | None, start: Array | None
 ) -> tuple[KernelExpansion, Info]:
-    weights = machine.or_ones(weights, len(y))
+    weights = or_ones(weights, len(y))
     middle = centre_of(model.kernel, X, weights)
     points, costs = model.kernel.points(measured_from(middle, X)), model.C * weights
 
@@ -155,7 +156,7 @@ def _fit(
         w, bias, info = solve((y, start))
     else:
         w, bias, infos = jax.lax.map(solve, (y.T, None if start is None else start.T))
-        w, info = w.T, machine.worst(infos)
+        w, info = w.T, infos.worst()
     info = info.replace(code=jnp.where(jnp.any(weights > 0), info.code, Status.TOO_FEW_ROWS.value))
     w, bias = info.guard((w, bias), model.solver.on_failure)
     if has_derivatives(model.kernel):
