@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import kerneljax as kj
-from tests.helpers import close, normal, padded, scratch_bytes
-from tests.models import DENSE, FITS, UNSUPERVISED, targets_for
+from tests.helpers import KEY, close, normal, padded, scratch_bytes
+from tests.models import CLASSIFIERS, DENSE, FITS, UNSUPERVISED, targets_for
 from tests.zoo import Gibbs
 
 X = np.round(20 * normal(30, 2))
@@ -66,6 +66,55 @@ def test_the_form_of_the_data_changes_nothing(name, compiles):
         f(frame[["dose", "age"]])
     (rows, mask), targets = padded(X), padded(y)[0]
     close(fit(name, rows, targets, mask=mask)(X), expected, 1e-5)
+
+    # These share the compiled code: a constant feature, and near or exact duplicates.
+    line = fit(name, X * [1, 0])(X * [1, 0])
+    close(fit(name, X * [1, 0] + [0, 3e5])(X * [1, 0] + [0, 3e5]), line, 1e-5)
+    repeated = np.tile(X[:10], (3, 1))
+    assert np.isfinite(fit(name, repeated + 1e-8 * normal(30, 2))(X)).all()
+    assert np.isfinite(fit(name, repeated)(X)).all()
+    if name not in CLASSIFIERS:
+        assert not np.isnan(fit(name, 0 * X, 0 * y + 3)(X)).any()
+
+
+LOW_RANK = {
+    "sparse": lambda k, noise, x, y: kj.SparseGP(k, 12, noise).condition(x, y),
+    "variational": lambda k, noise, x, y: kj.VariationalGP(k, 12, kj.Gaussian(noise)).condition(
+        x, y
+    ),
+    "falkon": lambda k, noise, x, y: kj.KernelRidge(k, noise, solver=kj.Falkon(12)).fit(x, y),
+    "fourier": lambda k, noise, x, y: kj.GP(
+        kj.fourier_features(k, 32, 1, key=KEY), noise
+    ).condition(x, y),
+}
+
+
+@pytest.mark.float32
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOW_RANK)
+def test_low_rank_fits_ignore_the_targets_units_and_refuse_what_float32_cannot_hold(name):
+    x = np.linspace(0, 1, 30)
+    y, fit = np.sin(6 * x), LOW_RANK[name]
+    expected = fit(1.0 * kj.RBF(0.3), 1e-2, x, y)(x)
+    close(1e4 * fit(1e-8 * kj.RBF(0.3), 1e-10, x, 1e-4 * y)(x), expected, 1e-3)
+    if name != "fourier":  # which factorises no kernel matrix
+        with pytest.raises(kj.NumericalError, match="jax_enable_x64"):
+            fit(100.0 * kj.RBF(), 1e-4, x, y)
+
+
+@pytest.mark.float32
+@pytest.mark.slow
+def test_a_gp_classifier_predicts_the_largest_probability_far_from_the_data():
+    post, new = kj.LaplaceGP(kj.RBF()).condition(normal(4, 2), [0, 0, 1, 1]), 3 * normal(500, 2)
+    assert (post.predict(new) == post.predict_proba(new).argmax(axis=1)).all()
+
+
+@pytest.mark.float32
+@pytest.mark.slow
+def test_a_variational_classifier_refuses_a_kernel_that_rounds_to_a_constant():
+    rows, gp = np.c_[range(4), [3e5] * 4], kj.VariationalGP(kj.Polynomial(2), 4, kj.Bernoulli())
+    with pytest.raises(kj.NumericalError, match="lost to rounding"):
+        gp.condition(rows, [0, 0, 1, 1])
 
 
 @pytest.mark.parametrize("name", DENSE)

@@ -15,14 +15,13 @@ from kerneljax.core.arrays import (
     safe_sqrt,
     weighted_mean,
 )
-from kerneljax.core.failure import Info, Status
+from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import as_rows, check_count, shape_of
 from kerneljax.core.module import Module
 from kerneljax.features.base import Coordinates, FeatureMap, feature_map
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.dot_product import Linear
-from kerneljax.linalg.cholesky import TRUSTED_ERROR
 from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
 from kerneljax.linalg.roots import inverse_root
 from kerneljax.models.components.matrix import KernelMatrix
@@ -121,7 +120,9 @@ class _View:
         root = inverse_root(matrix + model.penalty * jnp.eye(len(matrix)), (0.0,), TRUSTED_ERROR)
         self.inverse = dot(root.inverse.T, root.inverse)
         self.growth = jnp.maximum(root.growth, cancelled / model.penalty)
-        self.info = root.info.require(epsilon() * self.growth <= TRUSTED_ERROR, Status.CANCELLATION)
+        # The gaps between correlations magnify a smoother's error in the variates.
+        is_resolved = 3 * epsilon() * self.growth <= TRUSTED_ERROR
+        self.info = root.info.require(is_resolved, Status.CANCELLATION)
 
     def centred(self, V: Array) -> Array:
         return self.kept[:, None] * (V - safe_divide(dot(self.kept, V), self.kept.sum()))
@@ -167,7 +168,7 @@ def _fit(model: KernelCCA, X: PyTree, Y: PyTree, mask: Array | None) -> Canonica
     is_resolved = jnp.all(is_live | (pairs.values <= _NEGLIGIBLE**2))
     first = Info.of().require(kept.any(), Status.TOO_FEW_ROWS)
     for part in (x.info, y.info, pairs.info):
-        first = first.require(part.ok, part.code)
+        first = first.also(part)
     info = pairs.info.replace(code=first.code).require(is_resolved, Status.ILL_CONDITIONED)
     V = is_live * pairs.vectors
     return CanonicalVariates(

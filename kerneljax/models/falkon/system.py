@@ -124,7 +124,7 @@ class Preconditioner(NamedTuple):
         else:
             gram = stream(add, (sample.X, weights))
         second = singular_root(gram + penalty * jnp.eye(len(kept)))
-        info = root.info.require(second.info.ok, second.info.code)
+        info = root.info.also(second.info)
         info = info.replace(jitter=safe_divide(shift, scale))
         return Preconditioner(root.inverse, second.inverse, penalty, shift, info)
 
@@ -152,15 +152,15 @@ class Preconditioner(NamedTuple):
     @jax.jit
     def report(self, state: cg.State, total: Array) -> Info:
         info = Info.of(state.steps, residual=state.info.residual, jitter=self.info.jitter)  # pyright: ignore
-        info = info.require(total != 0, Status.TOO_FEW_ROWS).require(self.info.ok, self.info.code)
+        info = info.require(total != 0, Status.TOO_FEW_ROWS).also(self.info)
         # About how far the shift has moved the fitted values.
         pull = self.reduce(self.penalty * self.shift * self.weights(state.x))
         # Where the shift dwarfs the penalty, most of what it suppresses does not show in that.
-        dwarfs = total * self.shift > 1e4 * self.penalty
+        dwarfs = self.shift * jnp.maximum(total / 1e4, 1) > self.penalty
         limit = jnp.where(dwarfs, LARGEST_ERROR / 25, LARGEST_ERROR)
         is_faithful = jnp.all(relative(pull, state.b, state.x) <= limit)
         info = info.require(state.info.ok | ~dwarfs, Status.ILL_CONDITIONED)  # steps would not help
-        info = info.require(state.info.ok, state.info.code)
+        info = info.also(state.info)
         return info.require(is_faithful, Status.ILL_CONDITIONED)
 
 

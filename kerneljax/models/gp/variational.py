@@ -15,17 +15,17 @@ from kerneljax.core.arrays import (
     float_dtype,
     is_single,
     is_traced,
+    or_ones,
     safe_divide,
     take,
 )
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
-from kerneljax.core.inputs import Rows, as_rows, as_weights, check_count
+from kerneljax.core.inputs import Rows, as_rows, check_count, check_tolerance
 from kerneljax.features.landmarks import landmark_root
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale
 from kerneljax.linalg.gram import stream
-from kerneljax.linalg.iterative import check_tolerance
 from kerneljax.linalg.roots import Root, triangular_dot
 from kerneljax.models.classifier import largest
 from kerneljax.models.expansion import KernelExpansion
@@ -318,7 +318,9 @@ def _best_q(
         weights, noise = dot(q.mean, prior.inverse).T, gp.likelihood.noise_variance
         is_unharmed = is_unharmed_by_jitter(gp, prior, weights, noise, (X, y, mask))
         report = report.require(is_unharmed, Status.ILL_CONDITIONED)
-    info = report.require(info.ok, info.code)
+    if isinstance(gp.likelihood, Categorical):  # jitter is noise on latent values of about 1
+        report = report.require(prior.shift <= 1, Status.UNRESOLVED)
+    info = report.also(info)
     return info.guard(q), info
 
 
@@ -339,9 +341,8 @@ class _VariationalSpace(SearchSpace):
     """Measures the inducing points and a numeric mean in the data's own units."""
 
     def __init__(self, rows: Rows, y: Array) -> None:
-        weights = as_weights(None, "mask", rows)
         self.rows, self.y = rows, y
-        self.weights = jnp.ones(rows.n, float_dtype()) if weights is None else weights
+        self.weights = or_ones(rows.weights, rows.n)
 
     def _latent_scale(self, gp: VariationalGP) -> tuple[Array, Array]:
         return jax.lax.stop_gradient(gp.likelihood.latent_scale(self.y, self.weights))

@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, float_dtype, safe_divide, safe_sqrt
+from kerneljax.core.arrays import dot, epsilon, float_dtype, safe_divide, safe_sqrt
 from kerneljax.models.likelihoods import normal_rule
 
 _SOFTMAX_NODES = 2048
@@ -54,7 +54,9 @@ def expected_probabilities(mean: Array, covariance: Array) -> Array:
     if mean.shape[1] == 1:
         scales, weights = (jnp.asarray(v, mean.dtype) for v in _probit_mixture())
         margins = mean / jnp.sqrt(scales**2 + jnp.maximum(covariance[:, 0], 0))
-        return dot(ndtr(jnp.stack([-margins, margins], axis=1)), weights)
+        p = dot(ndtr(jnp.stack([-margins, margins], axis=1)), weights)
+        # Far from the data the two round to a tie, which must go the way of the mean's sign.
+        return p + ((mean > 0) & (p[:, 1:] <= p[:, :1])) * jnp.array([-1, 1]) * epsilon()
     # Only the differences from the first class matter, which saves the rule a dimension.
     differences = covariance[:, 1:] - covariance[:, :1]
     roots = jax.vmap(_root)(differences[:, :, 1:] - differences[:, :, :1])
