@@ -6,7 +6,6 @@ Name parts as arguments to run only those.
 import sys
 import warnings
 
-import grakel
 import numpy as np
 import strkernels
 from sklearn.exceptions import ConvergenceWarning
@@ -15,6 +14,10 @@ from sklearn.svm import SVC
 
 import kerneljax as kj
 from benchmarks.timing import dataset, duration, fact, header, once, row, seconds
+
+# The last GraKeL that installs on this Python imports a name that NumPy has since moved.
+np.ComplexWarning = np.exceptions.ComplexWarning
+import grakel
 
 
 def for_grakel(graphs):

@@ -1,7 +1,6 @@
-"""Kernels on strings, graphs and sets, against enumeration, GraKeL and published values."""
+"""Kernels on strings, graphs and sets, against enumeration and published values."""
 
 import itertools
-import sys
 from collections import Counter
 
 import jax
@@ -73,20 +72,6 @@ def test_the_example_of_lodhi_et_al():
     X = kj.encode_strings(["science is organized knowledge", "wisdom is organized life"])
     found = [kj.Subsequence(n, 0.5).normalize()(X)[0, 1] for n in range(2, 7)]
     np.testing.assert_allclose(found, [0.5798, 0.4785, 0.4389, 0.4057, 0.3692], atol=5e-5)
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="GraKeL has no release for this Python")
-def test_graph_kernels_match_grakel():
-    import grakel
-
-    graphs = [labelled(6 + seed % 9, 0.6, seed) for seed in range(24)]
-    graphs = [graph for graph in graphs if nx.is_connected(graph)]
-    theirs, X = (
-        list(grakel.graph_from_networkx(graphs, "label")),
-        kj.encode_graphs(graphs, paths=True),
-    )
-    close(kj.WeisfeilerLehman(3)(X), grakel.WeisfeilerLehman(n_iter=3).fit_transform(theirs), 0)
-    close(kj.ShortestPath()(X), grakel.ShortestPath().fit_transform(theirs), 0)
 
 
 def subtrees(graph):

@@ -1,7 +1,7 @@
 """Inputs that are not vectors, as padded arrays."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import float_dtype, is_traced, n_rows, take
 from kerneljax.core.module import Module
-
-E = TypeVar("E", bound="Encoded")
 
 
 class Encoded(Module):
@@ -31,7 +29,7 @@ class Encoded(Module):
         return take(self, index if is_traced(index) else np.arange(len(self))[index])
 
 
-def require(X: Any, kind: type[E], kernel: Any, maker: str) -> E:
+def require[E: Encoded](X: Any, kind: type[E], kernel: Any, maker: str) -> E:
     if not isinstance(X, kind):
         raise TypeError(
             f"{type(kernel).__name__} needs inputs from kj.{maker}, but got "
@@ -65,6 +63,6 @@ def concatenate_rows(batches: Sequence[PyTree]) -> PyTree:
     def join(*leaves: Array) -> Array:
         shape = np.max([leaf.shape for leaf in leaves], axis=0)
         widths = ([(0, 0), *((0, int(extra)) for extra in (shape - x.shape)[1:])] for x in leaves)
-        return jnp.concatenate(list(map(jnp.pad, leaves, widths)))
+        return jnp.concatenate(list(map(jnp.pad, leaves, widths, strict=True)))
 
     return jax.tree.map(join, *batches)

@@ -1,7 +1,7 @@
 """How a computation says that it failed: by raising if it can, and by NaN if it cannot."""
 
 import enum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from kerneljax.core.fields import data
 from kerneljax.core.module import Module, describe
 from kerneljax.core.progress import wait_for
 
-T = TypeVar("T")
 OnFailure = Literal["raise", "keep"]
 # The largest estimated relative error of a result that is still handed out.
 TRUSTED_ERROR = 3e-3
@@ -157,11 +156,11 @@ class Info(Module):
         x64 = f" {USE_X64}" if is_single() else ""
         return _MESSAGES[self.status].format(dtype=self.code.dtype, x64=x64, steps=self.steps)
 
-    def guard(self, values: T, on_failure: OnFailure = "raise") -> T:
+    def guard[T](self, values: T, on_failure: OnFailure = "raise") -> T:
         """`values`, turned to NaN along with their gradients if the computation failed."""
         return values if on_failure == "keep" else nan_unless(self.ok, values)
 
-    def deliver(self, result: T, on_failure: OnFailure = "raise") -> T:
+    def deliver[T](self, result: T, on_failure: OnFailure = "raise") -> T:
         """Hand `result` to the user: raise instead if it failed and no transform is under way."""
         if on_failure == "raise" and not is_traced((self, result)):
             wait_for(self.code)

@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Hashable
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -22,8 +22,6 @@ from kerneljax.core.arrays import at_full_precision, is_traced
 from kerneljax.core.closures import hoisted
 from kerneljax.core.mesh import as_varying, has_mesh, retyped, varying_axes
 from kerneljax.core.programs import Traced, by_value, trace
-
-T = TypeVar("T")
 
 
 class Foreign(eqx.Module):
@@ -184,7 +182,7 @@ class Captured(eqx.Module):
         return self.name
 
 
-def capture(tree: T, use: Callable[[T], Any]) -> T:
+def capture[T](tree: T, use: Callable[[T], Any]) -> T:
     """`tree` with each `Closure` replaced by traces of the calls that `use(tree)` makes to it."""
     nodes, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Closure))
     calls: dict[int, dict] = {i: {} for i, node in enumerate(nodes) if isinstance(node, Closure)}

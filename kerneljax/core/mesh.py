@@ -7,7 +7,7 @@ call. `Manual` ones mean that the caller is inside a `jax.shard_map` of their ow
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,6 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import is_traced
 
-F = TypeVar("F", bound=Callable[..., Any])
 Axes = tuple[str, ...]
 
 
@@ -35,7 +34,7 @@ def mesh_of(tree: PyTree) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def on_any_mesh(function: F) -> F:
+def on_any_mesh[F: Callable[..., Any]](function: F) -> F:
     """Let a public call take arrays that are sharded in any way."""
 
     @functools.wraps(function)

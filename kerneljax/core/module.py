@@ -1,10 +1,11 @@
 """The pytree base class of kernels, models and results."""
 
+import annotationlib
 import dataclasses
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
@@ -18,7 +19,10 @@ from kerneljax.core.functions import Captured, Closure, Foreign, is_library_func
 from kerneljax.core.mesh import on_any_mesh, on_host
 from kerneljax.core.methods import Method, bind_as_pytrees
 
-T = TypeVar("T")
+
+def _annotations(owner: Any) -> dict[str, Any]:
+    """They may name a class that is not yet defined, such as the one that holds them."""
+    return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
 
 
 class Fixed(eqx.Module):
@@ -55,7 +59,7 @@ class Module(eqx.Module):
         __getattribute__ = object.__getattribute__
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        for name, annotation in inspect.get_annotations(cls).items():
+        for name, annotation in _annotations(cls).items():
             default = cls.__dict__.get(name, dataclasses.MISSING)
             is_plain = annotation in (int, bool, str, "int", "bool", "str")
             if is_plain and not isinstance(default, dataclasses.Field):
@@ -64,7 +68,7 @@ class Module(eqx.Module):
         for name, method in (
             list(vars(cls).items()) if cls.__module__.startswith("kerneljax.") else ()
         ):
-            if inspect.isfunction(method) and method.__annotations__.get("X") is Any:
+            if inspect.isfunction(method) and _annotations(method).get("X") is Any:
                 setattr(cls, name, on_any_mesh(method))
         bind_as_pytrees(cls)
         super().__init_subclass__(**kwargs)
@@ -130,7 +134,7 @@ class Module(eqx.Module):
         return f"{type(self).__name__}({line})"
 
 
-def fixed(value: T) -> T:
+def fixed[T](value: T) -> T:
     """Mark a value, or a whole subtree, that `unconstrain`, `minimize` and `tune` never move.
 
     It stays a leaf of its module, so `jax.grad` still differentiates in it.

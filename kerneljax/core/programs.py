@@ -65,7 +65,7 @@ def _pullback_fingerprint(closed: ClosedJaxpr) -> Hashable:
 
     try:
         return by_value(jax.make_jaxpr(gradient)(*shapes))
-    except (ValueError, TypeError, NotImplementedError):  # it has no gradient, or a traced rule
+    except ValueError, TypeError, NotImplementedError:  # it has no gradient, or a traced rule
         return object()
 
 

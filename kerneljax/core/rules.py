@@ -1,7 +1,7 @@
 """Help with JAX's transforms: hand-written derivatives that nest, branches, and loops."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import float_dtype
 from kerneljax.core.mesh import as_varying, varying_axes
-
-T = TypeVar("T")
 
 
 def with_its_rule(function: Callable[..., Any], *args: Any) -> Any:
@@ -50,7 +48,7 @@ def _(_size: int, _batched: list[bool], condition: Array) -> tuple[Array, bool]:
     return in_whole_batch(condition.all()), False
 
 
-def repeat(step: Callable[[T], tuple[T, Array]], state: T, most: Any) -> T:
+def repeat[T](step: Callable[[T], tuple[T, Array]], state: T, most: Any) -> T:
     """Take steps, each of which also says whether to go on: at least one, and at most `most`."""
 
     def goes_on(carry: tuple) -> Array:

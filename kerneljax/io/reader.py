@@ -177,7 +177,7 @@ class Reader:
         calls = like.calls() if is_traced else self.read(node["calls"], NOTHING, path)
         function = recaptured(like, calls, constants)
         found = jax.tree.leaves([function(*args, **kwargs) for args, kwargs in calls])
-        if len(found) != len(results) or not all(map(self._agree, found, results)):
+        if len(found) != len(results) or not all(map(self._agree, found, results, strict=True)):
             raise ValueError(
                 f"The function {like!r}{_at(path)} of like= gives other values than the one that "
                 "was saved."

@@ -1,6 +1,6 @@
 """The last step before compiled code: fitting a kernel to the checked inputs that it will see."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,11 @@ from kerneljax.core.functions import capture
 from kerneljax.core.inputs import Rows
 from kerneljax.core.mesh import on_host
 
-K = TypeVar("K")
-
 _SAMPLE = 64
 _MAGNIFICATIONS = (2.0, 16.0, 128.0, 512.0)
 
 
-def admit(kernel: K, *inputs: Rows) -> K:
+def admit[K](kernel: K, *inputs: Rows) -> K:
     """Capture the kernel's closures, and refuse inputs that lost what it can see in the cast."""
 
     def use(kernel: Any) -> None:

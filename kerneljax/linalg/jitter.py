@@ -1,7 +1,6 @@
 """Jitter: added only when a factorisation fails, relative to the diagonal, and only here."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,6 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import epsilon, float_dtype, is_single, safe_sqrt
 from kerneljax.core.failure import Info, Status
-
-T = TypeVar("T")
 
 
 def solver_ladder() -> tuple[float, ...]:
@@ -24,7 +21,7 @@ def singular_ladder() -> tuple[float, ...]:
     return (0.0, *(least * 4**k for k in range(20) if least * 4**k < 10 * least**0.5))
 
 
-def least_jitter(
+def least_jitter[T](
     attempt: Callable[[Array], tuple[T, Array]], ladder: tuple[float, ...]
 ) -> tuple[Array, T]:
     """The first rung at which `attempt` succeeds, or else the last, and its result there.

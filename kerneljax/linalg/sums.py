@@ -146,4 +146,4 @@ def _tiled(term: Term, arguments: PyTree, moves: PyTree) -> tuple[Array, PyTree]
     zeros = jax.tree.map(jnp.zeros_like, only(moves, (parameters, blocks)))
     (own, by_side), values = jax.lax.scan(step, zeros, jnp.asarray(grid))
     # One sum at the end is pairwise, where a running total would lose digits in float32.
-    return values.sum(axis=0), (own, list(map(join, by_side, map(n_rows, sides))))
+    return values.sum(axis=0), (own, list(map(join, by_side, map(n_rows, sides), strict=True)))

@@ -1,6 +1,6 @@
 """The form that nearly every fitted kernel model takes."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.derivative import levels
 from kerneljax.linalg import tiles
-
-T = TypeVar("T")
 
 
 class KernelExpansion(Module):
@@ -99,7 +97,7 @@ class DerivativeExpansion(KernelExpansion):
         return jnp.multiply.outer(levels(X), self.bias)
 
 
-def unless_overflowed(results: T, weights: Array) -> T:
+def unless_overflowed[T](results: T, weights: Array) -> T:
     """Raise if concrete `results` are not finite, unless a failed fit left NaN in `weights`."""
     if is_traced((results, weights)) or all(is_finite(x).all() for x in jax.tree.leaves(results)):
         return results

@@ -286,7 +286,7 @@ class Categorical(Likelihood):
         try:
             with jax.ensure_compile_time_eval():
                 is_signed = np.any(on_host(super().as_targets(y, rows)) < 0)
-        except (TypeError, ValueError, NumericalError):
+        except TypeError, ValueError, NumericalError:
             return self.replace(classes=as_labels(y, rows, rows.mask, None).classes)
         if self.n_classes == 2 and on_host(y).dtype == bool:
             return self.replace(classes=(False, True))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,11 @@ from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.platform import device_bytes
 from kerneljax.optimize.grid import with_value
 
-F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 # The dtypes that a transformer hands back as it got them.
 FLOATS = (np.float64, np.float32)
 
 
-def in_float64(method: F) -> F:
+def in_float64[F: Callable[..., Any]](method: F) -> F:
     """Run with x64 enabled, for this thread and this call only."""
 
     @functools.wraps(method)
@@ -34,17 +32,17 @@ def in_float64(method: F) -> F:
     return cast(F, scoped)
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     """With NumPy's float64 for every float leaf, which keeps its digits outside the scope."""
     return jax.tree.map(lambda x: np.asarray(x, np.float64) if is_float(x) else x, tree)
 
 
 @in_float64
-def to_device(tree: T) -> T:
+def to_device[T](tree: T) -> T:
     return jax.tree.map(lambda x: jnp.asarray(x) if is_float(x) else x, to_host(tree))
 
 
-class Stored(Generic[T]):
+class Stored[T]:
     """A pytree on the device that is pickled from the host: JAX would load it as float32."""
 
     def __init__(self, tree: T) -> None:

@@ -164,7 +164,11 @@ def compute_hsic(
 def _cosine(
     kernels: list[Kernel], samples: list[Sample], unbiased: bool, centres: bool
 ) -> tuple[Array, Info]:
-    K, L = _matrices(kernels, samples, unbiased) if centres else map(uncentred, kernels, samples)
+    K, L = (
+        _matrices(kernels, samples, unbiased)
+        if centres
+        else map(uncentred, kernels, samples, strict=True)
+    )
     KL, KK, LL = (mean_product(pair, samples[0].mass(), unbiased) for pair in ([K, L], [K], [L]))
     value = safe_divide(KL, safe_sqrt(KK) * safe_sqrt(LL)) + 0 * KL  # NaN stays, even over zero
     has_enough = samples[0].count() >= _fewest_rows(unbiased)

@@ -62,7 +62,7 @@ def encode_graphs(graphs: Iterable[Any], node_labels: Any = None, *, paths: bool
     hashes = [_hashes(graph.labels) for graph in read]
     path_counts = None
     if paths:
-        keys, counts = zip(*map(_paths, read, hashes), strict=True)
+        keys, counts = zip(*map(_paths, read, hashes, strict=True), strict=True)
         path_counts = Counts(padded(keys), padded(counts))
     edges = padded([graph.edges + 1 for graph in read])
     return Graphs(padded(list(map(as_key, hashes))), edges, path_counts)
