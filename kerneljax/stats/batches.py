@@ -12,12 +12,12 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import is_float
 from kerneljax.core.failure import Info, Status
-from kerneljax.core.mesh import Axes, F, is_tracked, on_any_mesh, varying_axes
+from kerneljax.core.mesh import Axes, is_tracked, on_any_mesh, varying_axes
 
 AxisName = str | Axes | None
 
 
-def over_global_batch(*samples: tuple[str, ...]) -> Callable[[F], F]:
+def over_global_batch[F: Callable[..., Any]](*samples: tuple[str, ...]) -> Callable[[F], F]:
     """Hand a statistic the rows of all devices, and as `axis_name` the axes that they came from.
 
     Each of `samples` names the arguments that describe the same rows.
@@ -56,7 +56,7 @@ def of_one_kernel(kernel: Any, axes: Axes, value: Array, info: Info) -> tuple[Ar
     return info.guard(value), info
 
 
-def never_pooled(function: F) -> F:
+def never_pooled[F: Callable[..., Any]](function: F) -> F:
     """Refuse a part of a batch, whose statistic could be mistaken for that of the whole."""
     inner = on_any_mesh(function)
 
