@@ -117,13 +117,14 @@ def test_float32_refuses_a_smooth_kernel_only_if_the_penalty_is_tiny():
 
 @pytest.mark.float32
 @pytest.mark.slow
-@pytest.mark.parametrize(("n", "m", "length"), [(400, 12, 2.0), (5000, 100, 1.0)])
+@pytest.mark.parametrize(("n", "m", "length"), [(400, 12, 2.0), (400, 12, 4.0), (5000, 100, 1.0)])
 def test_float32_is_right_where_uniform_centres_would_be_crowded(n, m, length):
     X, y = regression(n)
-    fit = lambda: kj.KernelRidge(kj.RBF(length), 0.2, solver=kj.Falkon(m)).fit(X, y)
-    single = np.asarray(fit()(X))
+    model = lambda: kj.KernelRidge(kj.RBF(length), 0.2, solver=kj.Falkon(m))
+    single, loss = np.asarray(model().fit(X, y)(X)), float(model().loss(X, y))
     with jax.enable_x64(True):
-        close(single - 2, fit()(X) - 2, 1e-2)
+        close(single - 2, model().fit(X, y)(X) - 2, 1e-2)
+        close(loss, model().loss(X, y), 1e-2)
 
 
 @pytest.mark.slow

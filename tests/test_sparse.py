@@ -84,6 +84,26 @@ def test_jitter_that_rivals_the_noise_is_refused_unless_the_fit_is_exact(make):
     close(gp.condition(X, X @ [3, 4])(NEW), NEW @ [3, 4], 1e-2)
 
 
+@pytest.mark.float32
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [kj.SparseGP, lambda k, Z, noise: kj.VariationalGP(k, Z, kj.Gaussian(noise))]
+)
+def test_jitter_that_moves_the_mean_is_refused_whatever_the_targets_offset(make):
+    X = normal(1000, 2)
+    y = np.sin(2 * X[:, 0]) + np.cos(X[:, 1]) + 0.1 * normal(1000, seed=1)
+    for gp, offset in (
+        (make(9 * kj.RBF(3.0), X[:60], 0.01), 0),
+        (make(3e3 * kj.RBF(3.0), 60, 0.7), 99),
+    ):
+        with pytest.raises(kj.NumericalError, match="inducing points are so close"):
+            gp.condition(X, y + offset)
+    mean = lambda: np.asarray(make(0.9 * kj.RBF(2.0), 60, 0.01).condition(X, y).predict(X))
+    single = mean()
+    with jax.enable_x64(True):
+        close(single, mean(), 2e-3)
+
+
 def test_default_inducing_points_beat_evenly_spaced_rows():
     x = np.r_[np.linspace(0, 1, 280), np.linspace(5, 30, 20)]
     bounds = [kj.SparseGP(kj.RBF(1.3), Z, 0.05).elbo(x, np.sin(x)) for Z in (30, x[::10])]

@@ -45,6 +45,7 @@ class Status(enum.IntEnum):
     DISCONNECTED = enum.auto()
     NO_ROOM = enum.auto()
     UNRESOLVED = enum.auto()
+    CROWDED = enum.auto()
 
 
 _MESSAGES = {
@@ -64,6 +65,11 @@ _MESSAGES = {
     Status.CANCELLATION: (
         "The kernel is so nearly constant on these points that the result is lost to rounding in "
         "{dtype}. Shorten any lengthscale, centre the inputs, or lower an SVM's C.{x64}"
+    ),
+    Status.CROWDED: (
+        "The inducing points are so close, for this kernel, that the jitter which {dtype} needs "
+        "would move the mean. Let the model choose them, by passing their number, or raise the "
+        "noise variance.{x64}"
     ),
     Status.NO_ROOM: "No masked rows are left for the new ones. Reserve more, or pass grow=True.",
     Status.UNRESOLVED: (

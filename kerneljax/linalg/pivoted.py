@@ -37,12 +37,21 @@ class LowRank(NamedTuple):
 
 
 def pivoted_cholesky(
-    tile: Tile, points: PyTree, diagonal: Array, mask: Array, rank: int, key: Array
+    tile: Tile,
+    points: PyTree,
+    diagonal: Array,
+    mask: Array,
+    rank: int,
+    key: Array,
+    floor: float = 0,
 ) -> LowRank:
-    """O(n rank^2) time and O(n rank) memory. The arguments must carry no gradient."""
+    """O(n rank^2) time and O(n rank) memory. The arguments must carry no gradient.
+
+    A row counts as explained once the share `floor` of its variance is left, or only rounding.
+    """
     n, rounds = len(mask), max(math.ceil(rank / _ROUND), min(rank, _LEAST_ROUNDS))
     width, dtype = math.ceil(rank / rounds), diagonal.dtype
-    negligible = 100 * epsilon() * diagonal
+    negligible = max(floor, 100 * epsilon()) * diagonal
 
     def extend(i: Array, state: tuple[LowRank, Array]) -> tuple[LowRank, Array]:
         (factor, pivots, residual), is_free = state

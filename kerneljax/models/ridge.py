@@ -29,6 +29,7 @@ from kerneljax.linalg.solver import Inverse, Solver
 from kerneljax.models import falkon
 from kerneljax.models.expansion import DerivativeExpansion, KernelExpansion, evaluate
 from kerneljax.models.falkon import Falkon
+from kerneljax.models.falkon.centres import choose_centres
 from kerneljax.models.linear import FeatureExpansion, LinearFit, is_short_of_one, left_out, regress
 from kerneljax.models.regression import (
     KernelModel,
@@ -127,7 +128,10 @@ class KernelRidge(KernelModel):
     ) -> RegressionSpace:
         """How `tune` searches."""
         rows = as_rows(X, mask=mask)
-        return _RidgeSpace(rows, as_weights(sample_weight, "sample_weight", rows), "penalty")
+        space = _RidgeSpace(rows, as_weights(sample_weight, "sample_weight", rows), "penalty")
+        # Falkon's loss jumps a little where a new kernel changes its centres.
+        space.is_smooth = not isinstance(self.solver, Falkon)
+        return space
 
     def _checked(self, X: Any, y: Any, sample_weight: Any, mask: Any) -> tuple[Rows, tuple]:
         rows = as_rows(X, mask=mask)
@@ -219,7 +223,9 @@ def _leave_one_out(
     Y, features = as_columns(y), explicit_features(model)
     weights = or_ones(weights, len(y))
     if isinstance(model.solver, Falkon):
-        features = NystromFeatures(model.kernel, *model.solver.centres(X, weights, key))
+        sample = model.solver.sample(X, weights, key)
+        centres = choose_centres(model.kernel, sample, model.solver.n_centers, key)
+        features = NystromFeatures(model.kernel, *centres)
     is_alone = model.fit_intercept & (jnp.sum(weights * levels(X) != 0) == 1) & (levels(X) != 0)
     if features is None:
         # The residual is w_i / P_ii, where P is A^-1 with the intercept projected out.

@@ -24,6 +24,8 @@ from kerneljax.linalg.tiles import map_rows
 _FEW = 1024
 # A centre is crowded if the others explain all but this share of its variance.
 _CROWDED = 1e-5
+# Pivots are chosen until this share is left of each row's. Below it, the dtypes would choose apart.
+_EXPLAINED = 1e-3
 
 
 class Sample(NamedTuple):
@@ -31,12 +33,6 @@ class Sample(NamedTuple):
 
     X: PyTree
     kept: Array
-
-    def uniform(self, m: int, key: Array | None) -> "Sample":
-        if len(self.kept) <= m:
-            return self
-        rows, is_real = uniform_rows(self.kept > 0, m, key)
-        return Sample(take(self.X, rows), is_real.astype(self.kept.dtype))
 
 
 def sample_size(m: int, n: int) -> int:
@@ -62,7 +58,9 @@ def choose_centres(kernel: Kernel, sample: Sample, m: int, key: Array | None) ->
 
     def pivots() -> Array:
         points, draws = kernel.points(X), jax.random.key(0) if key is None else key
-        sketch = pivoted_cholesky(tile, points, kernel.diagonal(points), is_kept, m, draws)
+        sketch = pivoted_cholesky(
+            tile, points, kernel.diagonal(points), is_kept, m, draws, _EXPLAINED
+        )
         return sketch.pivots.astype(rows.dtype)
 
     is_spread = jnp.all(_CROWDED * growth <= 1) | (is_kept.sum() <= m)

@@ -79,10 +79,6 @@ class Falkon(Solver):
         rows, is_real = uniform_rows(weights > 0, sample_size(self.n_centers, len(weights)), key)
         return Sample(take(X, rows), is_real.astype(weights.dtype))
 
-    def centres(self, X: PyTree, weights: Array, key: Array | None) -> Sample:
-        """The uniform centres. No kernel moves them, so a loss on them is smooth."""
-        return self.sample(X, weights, key).uniform(self.n_centers, key)
-
     def iteration(self) -> cg.Iteration:
         tol = self.tol or (TRUSTED_ERROR if is_single() else 1e-6)
         enough = (LARGEST_ERROR if is_single() else TRUSTED_ERROR) * (self.tol is None)

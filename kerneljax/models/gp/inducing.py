@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, epsilon, weighted_mean, weighted_variance
+from kerneljax.core.arrays import (
+    as_columns,
+    dot,
+    epsilon,
+    safe_divide,
+    weighted_mean,
+    weighted_variance,
+)
 from kerneljax.core.failure import TRUSTED_ERROR
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.module import Fixed, Module
@@ -22,6 +29,9 @@ from kerneljax.models.gp.mean import captured, check_mean, mean_at
 
 # The share of the targets, in root mean square, that a fit may leave out and still count as exact.
 _NEGLIGIBLE = 2e-2
+# The share of the targets' spread by which jitter may pull the mean, in root mean square. The
+# whole change from float64 is then about 1% or less.
+_LARGEST_PULL = 2.5e-3
 
 
 class InducingModel(Module):
@@ -93,28 +103,35 @@ class InducingModel(Module):
 
 
 def is_unharmed_by_jitter(
-    gp: InducingModel, prior: Root, weights: Array, noise: Array, rows: tuple
+    gp: InducingModel, prior: Root, weights: Array, root: Array, noise: Array, rows: tuple
 ) -> Array:
     """Whether the jitter on the inducing points leaves the mean with these `weights` as it is.
 
-    It acts as noise on their values. That matters where Cholesky too would refuse, at a noise below
-    the kernel's rounding, unless the mean leaves next to nothing of the targets unexplained.
+    It acts as noise on their values, and pulls the weights by `shift * root root^T weights`. Where
+    Cholesky too would refuse, at a noise below the kernel's rounding, most of what it suppresses
+    does not show in that; the mean must then leave next to nothing of the targets unexplained.
     """
-    gp, prior, weights, noise, rows = jax.lax.stop_gradient((gp, prior, weights, noise, rows))
+    arguments = gp, prior, as_columns(weights), root, noise, rows
+    gp, prior, weights, root, noise, rows = jax.lax.stop_gradient(arguments)
+    pull = dot(root, dot(root.T, prior.shift * weights))
 
-    def add(block: tuple, counts: Array) -> Array:
+    def add(block: tuple, counts: Array) -> tuple[Array, Array]:
         X, y, mask = block
         y = as_columns(y - mean_at(gp.mean, X, y.shape[1:]))
         counts = counts if mask is None else counts * mask
         K = gp.kernel.strict_tile(gp.kernel.points(X), gp.kernel.points(gp.inducing))
-        return dot(counts, jnp.stack([y - dot(K, as_columns(weights)), y]) ** 2)
+        terms = [dot(K, pull) ** 2, (y - dot(K, weights)) ** 2, y**2, y]
+        return dot(counts, jnp.stack(terms)), jnp.sum(counts)
 
-    def explains_all() -> Array:
-        left, whole = stream(add, rows)
-        return jnp.all(left <= _NEGLIGIBLE**2 * whole)
+    def judge() -> Array:
+        (moved, left, squares, total), count = stream(add, rows)
+        spread = jnp.maximum(squares - total * safe_divide(total, count), 100 * epsilon() * squares)
+        scale = jnp.mean(jnp.diagonal(prior.matrix))
+        is_coarse = epsilon() * scale > TRUSTED_ERROR * jnp.mean(noise)
+        is_still = ~is_coarse & (moved <= _LARGEST_PULL**2 * spread)
+        return jnp.all(is_still | (left <= _NEGLIGIBLE**2 * spread))
 
-    is_coarse = epsilon() * jnp.mean(jnp.diagonal(prior.matrix)) > TRUSTED_ERROR * jnp.mean(noise)
-    return jax.lax.cond((prior.shift > 0) & is_coarse, explains_all, lambda: jnp.asarray(True))
+    return jax.lax.cond(prior.shift > 0, judge, lambda: jnp.asarray(True))
 
 
 def in_data_units(model: InducingModel, X: PyTree, weights: Array, *, back: bool) -> Any:

@@ -150,8 +150,9 @@ def _condition(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> Posteri
     root, whitener = posterior.inverse.T, prior.inverse[:, np.argsort(_scattered(gp.n_inducing))]
     weights = dot(whitener.T, mean).reshape(len(root), *y.shape[1:])
     if is_single():
-        is_unharmed = is_unharmed_by_jitter(gp, prior, weights, gp.noise_variance, (X, y, mask))
-        info = info.require(is_unharmed, Status.ILL_CONDITIONED)
+        fit = weights, dot(whitener.T, root), gp.noise_variance
+        is_unharmed = is_unharmed_by_jitter(gp, prior, *fit, (X, y, mask))
+        info = info.require(is_unharmed, Status.CROWDED)
     weights, root = info.guard((weights, root[None]))
     expansion = KernelExpansion(gp.kernel, gp.inducing, weights, info=info)
     return InducingPosterior(expansion, gp.mean, gp.noise_variance, whitener, root, prior.shift)

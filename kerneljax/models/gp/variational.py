@@ -315,9 +315,10 @@ def _best_q(
     q, info = optimum(*losses, gp._q, tidy, tol, max_steps)
     report = info.replace(code=prior.info.code, jitter=prior.info.jitter)
     if is_single() and isinstance(gp.likelihood, Gaussian):
-        weights, noise = dot(q.mean, prior.inverse).T, gp.likelihood.noise_variance
-        is_unharmed = is_unharmed_by_jitter(gp, prior, weights, noise, (X, y, mask))
-        report = report.require(is_unharmed, Status.ILL_CONDITIONED)
+        weights, root = dot(q.mean, prior.inverse).T, dot(prior.inverse.T, q.root[0])
+        noise = gp.likelihood.noise_variance
+        is_unharmed = is_unharmed_by_jitter(gp, prior, weights, root, noise, (X, y, mask))
+        report = report.require(is_unharmed, Status.CROWDED)
     if isinstance(gp.likelihood, Categorical):  # jitter is noise on latent values of about 1
         report = report.require(prior.shift <= 1, Status.UNRESOLVED)
     info = report.also(info)
