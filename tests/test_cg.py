@@ -129,6 +129,7 @@ def test_ridge_agrees_with_cholesky_and_its_loss_is_a_held_out_error():
     close(sorted(losses), np.sort((exact.leave_one_out(X[:5], y[:5]) - y[:5]) ** 2), 1e-4)
 
 
+@pytest.mark.slow
 def test_tune_reaches_the_optimum_of_the_exact_likelihood():
     found = kj.tune(kj.GP(1.0 * kj.RBF(), solver=kj.CG(rank=64)), X, y, key=KEY).params
     exact = found.replace(solver=kj.Cholesky())

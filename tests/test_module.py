@@ -217,12 +217,3 @@ def test_methods_from_a_mixin_or_under_jit_are_pytrees_too():
 
     box = Box(3.0)
     assert jax.jit(lambda f, g: f() + g())(box.half, box.double) == 7.5
-
-
-def test_a_field_may_name_its_own_class():
-    class Chain(kj.Module):
-        size: jax.Array
-        rest: Chain | None = None
-        order: int = 2
-
-    assert jax.tree.leaves(Chain(0.5, Chain(3.0))) == [0.5, 3.0]

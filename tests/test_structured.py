@@ -192,6 +192,7 @@ def test_they_pass_check_kernel(name):
 
 
 @pytest.mark.usefixtures("small_tiles")
+@pytest.mark.slow
 def test_models_take_them_and_predict_on_wider_batches():
     def build(x):
         name, graph = kj.Subsequence(2, x[0]) + 0.5, kj.WeisfeilerLehman(1, x[1:3]).normalize()

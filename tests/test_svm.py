@@ -315,6 +315,7 @@ def test_svmguide1(dataset, dtype):
 
 
 @pytest.mark.float32
+@pytest.mark.slow
 def test_unscaled_california_housing(dataset):
     table = dataset("california_housing.csv.gz").sample(7000, random_state=0).to_numpy()
     X, y = table[:, :-1], table[:, -1]
@@ -325,6 +326,7 @@ def test_unscaled_california_housing(dataset):
     close(f(X[:99]), svm.SVR(gamma=gamma, C=C).fit(X, y).predict(X[:99]), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_float32_gradient_is_one_from_nearby_or_is_refused():
     x = normal(400, seed=5).astype("float32")
     y = np.sin(2 * x) + 0.5 * normal(400, seed=6) > 0

@@ -1,6 +1,5 @@
 """The pytree base class of kernels, models and results."""
 
-import annotationlib
 import dataclasses
 import inspect
 import textwrap
@@ -18,11 +17,6 @@ from kerneljax.core.fields import REAL, Constraint, static
 from kerneljax.core.functions import Captured, Closure, Foreign, is_library_function
 from kerneljax.core.mesh import on_any_mesh, on_host
 from kerneljax.core.methods import Method, bind_as_pytrees
-
-
-def _annotations(owner: Any) -> dict[str, Any]:
-    """They may name a class that is not yet defined, such as the one that holds them."""
-    return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
 
 
 class Fixed(eqx.Module):
@@ -59,7 +53,7 @@ class Module(eqx.Module):
         __getattribute__ = object.__getattribute__
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        for name, annotation in _annotations(cls).items():
+        for name, annotation in inspect.get_annotations(cls).items():
             default = cls.__dict__.get(name, dataclasses.MISSING)
             is_plain = annotation in (int, bool, str, "int", "bool", "str")
             if is_plain and not isinstance(default, dataclasses.Field):
@@ -68,7 +62,7 @@ class Module(eqx.Module):
         for name, method in (
             list(vars(cls).items()) if cls.__module__.startswith("kerneljax.") else ()
         ):
-            if inspect.isfunction(method) and _annotations(method).get("X") is Any:
+            if inspect.isfunction(method) and method.__annotations__.get("X") is Any:
                 setattr(cls, name, on_any_mesh(method))
         bind_as_pytrees(cls)
         super().__init_subclass__(**kwargs)

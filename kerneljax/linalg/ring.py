@@ -80,7 +80,7 @@ def _tour(
 
     def step(carry: PyTree, distance: Array) -> tuple[PyTree, Array]:
         (columns, gradients), source = carry, (devices.index() + distance) % devices.size
-        # Else JAX 0.10 takes out of the loop, and stores, what each tile needs of the rows.
+        # Else JAX may take out of the loop, and stores, what each tile needs of the rows.
         local = jax.lax.optimization_barrier((*arguments[:2], columns))
         value, changes = value_and_gradient(lambda *a: block(source, *a), local, moves)
         *kept, travelling = jax.tree.map(jnp.add, gradients, changes)
