@@ -93,7 +93,7 @@ SOLVERS = {name: lambda *args, f=f: f(*args, None) for name, f in MODELS.items()
     "cg_posterior": iterative_posterior,
     "falkon": lambda k, X, y: outputs(kj.KernelRidge(k, 0.3, solver=kj.Falkon(50)), X, y),
     "features": lambda k, X, y: sum(outputs(kj.KernelRidge(f, 0.3), X, y) for f in features(k, X)),
-    "collapsed": lambda k, X, y: kj.SparseGP(k, X[:20], 0.3).loss(X, y),
+    "collapsed": lambda k, X, y: kj.SparseGP(k, X[:24], 0.3).loss(X, y),
     "variational": lambda k, X, y: kj.VariationalGP(k, X[:20], kj.StudentT()).loss(X, y, key=KEY),
     "svc": lambda k, X, y: outputs(kj.SVC(k), X, labels(y), classes=(0, 1, 2)),
     "svr_by_smo": lambda k, X, y: outputs(kj.SVR(k, solver=kj.SMO()), X, y),
@@ -106,7 +106,7 @@ SOLVERS = {name: lambda *args, f=f: f(*args, None) for name, f in MODELS.items()
 }
 MORE_SOLVERS = {
     "updated": updated,
-    "sparse_posterior": lambda k, X, y: kj.SparseGP(k, X[:20], 0.3).condition(X, y)(X[:5]).sum(),
+    "sparse_posterior": lambda k, X, y: kj.SparseGP(k, X[:24], 0.3).condition(X, y)(X[:5]).sum(),
     "natural_gradients": variational_posterior,
     "laplace_posterior": lambda k, X, y: (
         kj.LaplaceGP(k, classes=(0, 1)).condition(X, y > 0).predict_proba(X[:5])[0, 0]

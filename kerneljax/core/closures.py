@@ -1,7 +1,7 @@
 """The arrays that a function closes over, so that they can be passed as arguments.
 
-JAX 0.10 cannot differentiate a loop inside `shard_map` in a value that it only closes over. Nor
-does `jax.closure_convert` help, because a trace made outside the map is not valid inside it.
+An array on a mesh should enter `shard_map` as an argument, with its sharding stated. There
+`jax.closure_convert` does not help, because a trace made outside the map is not valid inside it.
 """
 
 import functools
