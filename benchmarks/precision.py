@@ -31,8 +31,16 @@ def deviations(fit):
     return lambda k, X, y: lambda new: np.r_[0, np.sqrt(variances(fit(k, X, y), new))]
 
 
+def pivots(k, X):
+    """Chosen once for both dtypes: rounding may tip a random draw, which makes another model."""
+    single = jax.tree.map(lambda leaf: np.asarray(leaf, "float32"), k)
+    with jax.enable_x64(False):
+        return np.asarray(kj.inducing_points(jax.device_put(single), X, 40))
+
+
 def landmarks(k, X):
-    return kj.nystrom_features(k, X, 40, key=KEY)
+    phi = kj.nystrom_features(k, X, 40, key=KEY, method="uniform")
+    return phi.replace(landmarks=jax.numpy.asarray(pivots(k, X), float))
 
 
 MODELS = FITS | {
@@ -40,7 +48,7 @@ MODELS = FITS | {
     "k_means": number(lambda k, X, y: kj.KernelKMeans(k).fit(X, key=KEY).inertia),
     "ridge_by_cg": lambda k, X, y: kj.KernelRidge(k, 0.2, solver=kj.CG()).fit(X, y),
     "ridge_on_nystrom": lambda k, X, y: kj.KernelRidge(landmarks(k, X), 0.2).fit(X, y),
-    "sparse_on_pivots": lambda k, X, y: kj.SparseGP(k, 40, 0.2).condition(X, y),
+    "sparse_on_pivots": lambda k, X, y: kj.SparseGP(k, pivots(k, X), 0.2).condition(X, y),
     "gp_deviation": deviations(FITS["gp"]),
     "sparse_deviation": deviations(FITS["sparse"]),
     "gp_likelihood": number(lambda k, X, y: kj.GP(k, 0.2).loss(X, y)),

@@ -83,6 +83,9 @@ LOW_RANK = {
         x, y
     ),
     "falkon": lambda k, noise, x, y: kj.KernelRidge(k, noise, solver=kj.Falkon(12)).fit(x, y),
+    "nystrom": lambda k, noise, x, y: kj.GP(
+        kj.nystrom_features(k, x, 12, key=KEY), noise
+    ).condition(x, y),
     "fourier": lambda k, noise, x, y: kj.GP(
         kj.fourier_features(k, 32, 1, key=KEY), noise
     ).condition(x, y),

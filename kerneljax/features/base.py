@@ -74,6 +74,10 @@ class FeatureMap(Module):
         self.check(rows)
         return admit(self.as_kernel(), rows).features  # pyright: ignore
 
+    def can_resolve(self, noise: Array) -> Array:
+        """Whether any jitter in the features is harmless in a fit with this noise or penalty."""
+        return jnp.asarray(True)
+
     def project(self, X: PyTree, weights: Array) -> Array:
         """`phi(X) @ weights` on checked inputs, without storing the features."""
         transform = self.bind()
@@ -128,6 +132,9 @@ class _Rescaled(FeatureMap):
 
     def check(self, rows: Rows) -> None:
         self.features.check(rows)
+
+    def can_resolve(self, noise: Array) -> Array:
+        return self.features.can_resolve(noise / self.scale)
 
     def component(self, name: str) -> Self:
         return self.replace(features=self.features.component(name))

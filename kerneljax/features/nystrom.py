@@ -5,7 +5,8 @@ from typing import Any, Self
 import jax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.failure import Info
+from kerneljax.core.arrays import epsilon, is_single, weighted_mean
+from kerneljax.core.failure import TRUSTED_ERROR, Info
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.mesh import on_any_mesh
@@ -37,10 +38,8 @@ class NystromFeatures(KernelFeatures):
 
     def bind(self) -> Transform:
         root = landmark_root(self.kernel, self.kernel.points(self.landmarks), self.kept)
-        kernel, whiten = (
-            self.kernel,
-            root._replace(inverse=root.info.guard(root.inverse)).whitening(),
-        )
+        whiten = root._replace(inverse=root.info.guard(root.inverse)).whitening()
+        kernel = self.kernel
         for name in self.parts:
             kernel = kernel.component(name)
         landmarks = kernel.points(self.landmarks)
@@ -48,6 +47,15 @@ class NystromFeatures(KernelFeatures):
 
     def check(self, rows: Rows) -> None:
         check_same_features(rows, self.landmarks, "the landmarks' X", self.columns)
+
+    def can_resolve(self, noise: Array) -> Array:
+        """Jitter is noise on the landmarks' values, which matters where Cholesky too would fail."""
+        if not is_single():
+            return super().can_resolve(noise)
+        phi, noise = jax.lax.stop_gradient((self, noise))
+        scale = weighted_mean(phi.kernel.variances(phi.landmarks), phi.kept)
+        is_coarse = epsilon() * scale > TRUSTED_ERROR * noise
+        return jax.lax.cond(is_coarse, lambda: _info(phi).jitter == 0, lambda: ~is_coarse)
 
     def component(self, name: str) -> Self:
         self.kernel.component(name)

@@ -193,7 +193,9 @@ def _regress(
 ) -> LinearFit:
     fit = regress(features.bind(), X, Y, weights, model.penalty, model.fit_intercept)
     info = fit.info.replace(code=0 * fit.info.code).require(weights.any(), Status.TOO_FEW_ROWS)
-    return fit._replace(info=info.also(fit.info))
+    noise = safe_divide(model.penalty, weighted_mean(weights, weights > 0))
+    info = info.also(fit.info).require(features.can_resolve(noise), Status.ILL_CONDITIONED)
+    return fit._replace(info=info)
 
 
 @jax.jit

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row, is_traced, take
+from kerneljax.core.arrays import as_columns, by_row, is_traced, take, weighted_mean
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values, check_count
 from kerneljax.core.mesh import on_host
-from kerneljax.features.base import Transform
+from kerneljax.features.base import FeatureMap
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.iterative import CG
 from kerneljax.linalg.solver import Inverse, Solver
@@ -137,9 +137,12 @@ def _inverse(gp: GP, X: PyTree, mask: Array | None, key: Any) -> Inverse:
     return invert(gp.solver, gp.kernel, X, gp.noise_variance, mask, key)
 
 
-def _regress(gp: GP, transform: Transform, X: PyTree, residual: Array, kept: Array) -> LinearFit:
+def _regress(gp: GP, features: FeatureMap, X: PyTree, residual: Array, kept: Array) -> LinearFit:
     """In feature space the weights have a standard normal prior, which is a penalty of 1."""
-    return regress(transform, X, residual, kept / gp.noise_variance, jnp.ones(()), False)
+    weights, penalty = kept / gp.noise_variance, jnp.ones(())
+    fit = regress(features.bind(), X, residual, weights, penalty, False)
+    is_resolved = features.can_resolve(1 / weighted_mean(weights, kept))
+    return fit._replace(info=fit.info.require(is_resolved, Status.ILL_CONDITIONED))
 
 
 @jax.jit
@@ -150,7 +153,7 @@ def _log_marginal_likelihood(
     if (features := explicit_features(gp)) is None:
         value, info = _inverse(gp, X, mask, key).log_density(residual)
     else:
-        fit = _regress(gp, features.bind(), X, residual, kept)
+        fit = _regress(gp, features, X, residual, kept)
         log_det = fit.log_det + jnp.sum(kept * jnp.log(2 * math.pi * gp.noise_variance))
         value = -0.5 * jnp.sum(fit.minimum + log_det)
         is_resolved = survives_rounding(fit.squares.max(), value / len(fit.squares), kept.sum())
@@ -167,7 +170,7 @@ def _leave_one_out_loss(gp: GP, X: PyTree, y: Array, mask: Array | None) -> tupl
         precision, (weights, info) = inverse.diagonal()[:, None], inverse.solve(residual)
     else:
         transform, noise = features.bind(), jnp.reshape(gp.noise_variance, (-1, 1))
-        fit = _regress(gp, transform, X, residual, kept)
+        fit = _regress(gp, features, X, residual, kept)
         errors, spread = left_out(transform, fit, X, residual)
         weights, precision = errors / noise, (1 - (kept * spread)[:, None] / noise) / noise
         info = fit.info.require(is_short_of_one(1 - precision * noise), Status.ILL_CONDITIONED)
@@ -180,7 +183,7 @@ def _leave_one_out_loss(gp: GP, X: PyTree, y: Array, mask: Array | None) -> tupl
 def _condition(gp: GP, X: PyTree, y: Array, mask: Array | None, key: Any) -> Posterior:
     residual, kept = _residual(gp, X, y, mask)
     if (features := explicit_features(gp)) is not None:
-        fit, on_failure = _regress(gp, features.bind(), X, residual, kept), gp.solver.on_failure
+        fit, on_failure = _regress(gp, features, X, residual, kept), gp.solver.on_failure
         weights, root = fit.info.guard((fit.weights, fit.root), on_failure)
         shaped = weights.reshape(len(root), *y.shape[1:]), jnp.zeros((), y.dtype)
         expansion = FeatureExpansion(features, *shaped, take(X, slice(1)), fit.info)
