@@ -332,8 +332,10 @@ def _one_row(point: Any) -> Any:
 
 @jax.jit
 def _matrix(kernel: Kernel, X: PyTree, Y: PyTree | None) -> Array:
-    columns = None if Y is None else kernel.points(Y)
-    return stored.matrix_of(kernel.strict_tile, kernel.points(X), columns)
+    if Y is None:
+        return stored.matrix_of(kernel.strict_tile, kernel.points(X))
+    tile = jax.tree_util.Partial(type(kernel).strict_tile, kernel)
+    return stored.one_tile(tile, kernel.points(X), kernel.points(Y))
 
 
 @jax.jit(static_argnames="scalar")

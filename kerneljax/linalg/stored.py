@@ -3,15 +3,17 @@
 Tiles are recomputed for the gradient. The last along each axis overlaps the one before it.
 """
 
-import math
+import functools
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, n_rows, take
+from kerneljax.core.arrays import float_dtype, is_float, n_rows, take
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.sharding import devices_of, window
 from kerneljax.linalg.tiles import Tile, even_size, map_rows, recomputed
@@ -21,7 +23,7 @@ def matrix_of(tile: Tile, rows: PyTree, columns: PyTree | None = None) -> Array:
     """All the tiles. With no `columns`, those of `rows` with themselves, made exactly symmetric."""
     is_square, columns = columns is None, rows if columns is None else columns
     shape, side = (n_rows(rows), n_rows(columns)), tuning().sum_tile
-    if math.prod(shape) <= 16 * side * side or devices_of((rows, columns)):
+    if _is_small(rows, columns) or devices_of((rows, columns)):
         K = tile(rows, columns, same=is_square)
         return K / 2 + K.T / 2 if is_square else K  # a matrix product is symmetric only to rounding
     height, width = (even_size(n, max(side, side * side // m)) for n, m in (shape, shape[::-1]))
@@ -30,6 +32,30 @@ def matrix_of(tile: Tile, rows: PyTree, columns: PyTree | None = None) -> Array:
         return tile(window(rows, i, height), window(columns, j, width), same=is_square and i == j)
 
     return _filled(part, shape, (height, width), is_square)
+
+
+def one_tile(tile: Tile, rows: PyTree, columns: PyTree) -> Array:
+    """`matrix_of`, for a `tile` that is a pytree. Unless differentiated, it is quicker whole."""
+    if _is_small(rows, columns):
+        return tile(rows, columns)
+    return _whole(tile, rows, columns)
+
+
+def _is_small(rows: PyTree, columns: PyTree) -> bool:
+    return n_rows(rows) * n_rows(columns) <= 16 * tuning().sum_tile ** 2
+
+
+@jax.custom_jvp
+def _whole(tile: Tile, rows: PyTree, columns: PyTree) -> Array:
+    return tile(rows, columns)
+
+
+@functools.partial(_whole.defjvp, symbolic_zeros=True)
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    moves = jax.tree.map(lambda t: is_float(t) and not isinstance(t, SymbolicZero), tangents)
+    moving, rest = eqx.partition(primals, moves)
+    tiled = lambda moving: matrix_of(*eqx.combine(moving, rest))  # noqa: E731
+    return jax.jvp(tiled, (moving,), (eqx.filter(tangents, moves),))
 
 
 def rows_of(function: Callable[[PyTree], Array], rows: PyTree, most: int) -> Array:
