@@ -1,6 +1,8 @@
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 
 import chex
 import equinox as eqx
@@ -217,3 +219,13 @@ def test_methods_from_a_mixin_or_under_jit_are_pytrees_too():
 
     box = Box(3.0)
     assert jax.jit(lambda f, g: f() + g())(box.half, box.double) == 7.5
+
+
+def test_compiled_code_does_not_keep_what_a_function_closed_over():
+    def use(scale):
+        kj.RBF(0.7).warp(lambda x: scale * x)(normal(3, 11)).block_until_ready()
+        return weakref.ref(scale)
+
+    gone = use(jnp.asarray(normal(11)))
+    gc.collect()
+    assert gone() is None

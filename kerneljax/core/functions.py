@@ -161,7 +161,7 @@ class Captured(eqx.Module):
     def is_batched(self) -> bool:
         """Whether `vmap` has given the arrays that it closed over a new axis."""
         traces: list[Any] = [f for f in self.traces if isinstance(f, Traced)]
-        pairs = (zip(f.constants, f.program.jaxpr.constvars, strict=True) for f in traces)
+        pairs = (zip(f.constants, f.program.jaxpr.invars, strict=False) for f in traces)
         return any(np.shape(x) != slot.aval.shape for own in pairs for x, slot in own)
 
     def __copy__(self) -> "Captured":

@@ -8,15 +8,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
+from jax.extend.core import Jaxpr, Literal, subjaxprs
 
 
 class Program:
     """A jaxpr that equals any other of the same structure."""
 
-    def __init__(self, closed: ClosedJaxpr, outputs: Any, origin: Hashable) -> None:
-        self.jaxpr, self.outputs = closed.jaxpr, outputs
-        self._key = (_fingerprint(closed.jaxpr), outputs, origin)
+    def __init__(self, closed: Jaxpr, outputs: Any, origin: Hashable) -> None:
+        # Its constants become its first inputs. Else JAX's caches would keep the data alive.
+        self.jaxpr, self.outputs = closed.with_consts([]), outputs
+        self._key = (_fingerprint(closed), len(closed.consts), outputs, origin)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -43,22 +44,20 @@ def trace(function: Callable[..., Any], *args: Any) -> Traced:
     closed, outputs = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
     constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
     origin = getattr(function, "__code__", None)
-    if _fingerprint(closed.jaxpr).has_users_rule:
+    if _fingerprint(closed).has_users_rule:
         origin = origin, _pullback_fingerprint(closed)
     return Traced(constants, Program(closed, jax.tree.structure(outputs), origin))
 
 
-def _pullback_fingerprint(closed: ClosedJaxpr) -> Hashable:
+def _pullback_fingerprint(closed: Jaxpr) -> Hashable:
     """What tells apart two programs that differ only in their custom derivative rules."""
-    shapes = [
-        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype)
-        for v in (*closed.jaxpr.constvars, *closed.jaxpr.invars)
-    ]  # pyright: ignore
+    slots: list[Any] = [*closed.constvars, *closed.invars]
+    shapes = [jax.ShapeDtypeStruct(slot.aval.shape, slot.aval.dtype) for slot in slots]
 
     def gradient(*inputs: Any) -> Any:
         def total(inputs: Any) -> Any:
             n = len(closed.consts)
-            outputs = jax.core.eval_jaxpr(closed.jaxpr, inputs[:n], *inputs[n:])  # pyright: ignore
+            outputs = jax.core.eval_jaxpr(closed, inputs[:n], *inputs[n:])  # pyright: ignore
             return sum((x.sum() for x in outputs if eqx.is_inexact_array(x)), 0.0)
 
         return jax.grad(total, allow_int=True)(inputs)
@@ -100,9 +99,9 @@ def _fingerprint(jaxpr: Jaxpr) -> _Fingerprint:
         if equation.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
             # Their rules are new objects at every trace; the primal and its source identify them.
             parameters = [
-                (key, (value, value.jaxpr.debug_info.func_src_info))
+                (key, (value, value.debug_info.func_src_info))
                 for key, value in parameters
-                if isinstance(value, ClosedJaxpr)
+                if isinstance(value, Jaxpr)
             ]
             sources = [source for _, (_, source) in parameters]
             has_users_rule |= not all(any(p in s for p in _LIBRARIES) for s in sources)
@@ -115,10 +114,8 @@ def _fingerprint(jaxpr: Jaxpr) -> _Fingerprint:
 
 
 def by_value(value: Any) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        return _fingerprint(value.jaxpr), by_value(value.consts)
     if isinstance(value, Jaxpr):
-        return _fingerprint(value)
+        return _fingerprint(value), by_value(value.consts)
     if isinstance(value, tuple | list):
         return tuple(map(by_value, value))
     if eqx.is_array(value):

@@ -101,7 +101,7 @@ def conclude(
     result = Result(Foreign.wrap((rebuild(theta),)), loss, run.history, info)
     if is_traced(result):
         return result.replace(history=run.history[: descent.max_steps + 1])
-    if np.isnan(run.loss):
+    if np.isnan(float(run.loss)):
         eager_loss()  # which raises a better error, if it knows the cause
         raise NumericalError(f"The loss or its gradient is not finite at the start. {info.message}")
     if info.status != Status.OK:

@@ -111,7 +111,7 @@ class Evidence:
             if isinstance(self.kernel, Kernel):
                 starts.append(random.normal(starts[random.randint(2)]))
             elif np.isfinite(self.bounds).all():
-                starts.append(random.uniform(*self.bounds.T))
+                starts.append(random.uniform(self.bounds[:, 0], self.bounds[:, 1]))
             else:
                 raise ValueError("n_restarts_optimizer needs finite bounds to draw starts within.")
         runs = [self._descend(estimator.optimizer, start) for start in starts]

@@ -81,7 +81,7 @@ def _edges(graph: Any, name: str, size: int | None) -> tuple[list, list[float], 
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be pairs of node numbers, or a matrix: {error}") from None
     array = array if array.size else np.zeros((0, 2))
-    is_square = array.ndim == 2 and array.shape[0] == array.shape[1]
+    is_square = array.ndim == 2 and array.shape == array.T.shape
     is_adjacency = is_square and np.array_equal(array, array.T)
     # Two edges look like a matrix too, unless its diagonal or the number of nodes tells.
     if is_adjacency and (len(array) != 2 or (size in (None, 2) and not array.diagonal().any())):

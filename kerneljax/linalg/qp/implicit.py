@@ -4,7 +4,7 @@ Nearby, weights at a bound follow it, and free ones keep their residuals equal t
 is one linear system in the free weights and the bias, solved by CG on the free rows alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +107,8 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         return jnp.where(free, u, z[0]), jnp.where(has_free, shift, z[1])
 
     d_bound, *changes = jax.jvp(conditions, (dual,), tangents[:1])[1]
-    d_free, d_bias = lax.custom_linear_solve(bordered, tuple(changes), solve, symmetric=True)
+    solution: Any = lax.custom_linear_solve(bordered, tuple(changes), solve, symmetric=True)
+    d_free, d_bias = solution
     return (w, bias), (d_bound + d_free, d_bias)
 
 

@@ -44,7 +44,7 @@ def default(solver: Callable[[], Any]) -> Any:
 
 
 def is_hard(C: Array) -> bool:
-    return not is_traced(C) and bool(np.isinf(C))
+    return not is_traced(C) and bool(np.isinf(np.asarray(C)))
 
 
 def check_parts(kernel: Any, solver: Any) -> None:
