@@ -8,6 +8,8 @@ from scipy.spatial.distance import cdist
 
 import kerneljax as kj
 from kerneljax.linalg import platform
+from kerneljax.linalg.products import dot
+from kerneljax.linalg.roots import left_inverse
 from kerneljax.linalg.special import cos_and_sin
 from tests.helpers import close, normal, scratch_bytes
 from tests.zoo import Gibbs
@@ -77,6 +79,16 @@ def test_the_quick_cosine_and_sine_are_right_to_rounding(dtype):
     close(np.stack(slopes), np.stack([-sin, cos]), 1e-6)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [((70, 50), (50,)), ((70, 50), (50, 1)), ((70,), (70, 50)), ((1, 70), (70, 50))],
+)
+def test_a_product_with_one_vector_is_numpys(shapes):
+    a, b = normal(*shapes[0]), normal(*shapes[1], seed=1)
+    assert dot(a, b).shape == (a @ b).shape
+    close(dot(a, b), a @ b)
+
+
 def test_v_must_match_y():
     with pytest.raises(ValueError, match=r"v has shape \(3,\) but Y has shape \(4, 1\)"):
         kj.RBF().matvec(np.ones(3), np.ones(4), np.ones(3))
@@ -130,3 +142,9 @@ class TestMemory:
         gp, n = kj.GP(kj.RBF([1.0] * 8) + kj.Matern()), 4211
         step = jax.value_and_grad(kj.GP.loss)
         assert scratch_bytes(step, gp, self.shape(n, 8), self.shape(n)) < 3 * n * n * 4
+
+
+def test_a_triangle_is_inverted_band_by_band():
+    L = np.tril(normal(37, 37)) + 9 * np.eye(37)
+    with platform.tuned(dataclasses.replace(platform.tuning(), tile=8)):
+        close(jax.jit(left_inverse)(L), np.linalg.inv(L))

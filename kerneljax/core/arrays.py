@@ -43,18 +43,8 @@ def _identity(array: Array) -> Array:
     return array
 
 
-def dot(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a @ b` at full precision: accelerators round to TF32 or bfloat16 by default."""
-    return jnp.matmul(a, b, precision="highest")
-
-
-def inner(a: Array, b: Array) -> Array:
-    """`a @ b.T` at full precision, with no transpose formed."""
-    return jnp.einsum("ik,jk->ij", a, b, precision="highest")
-
-
 def at_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's function, whose matrix products are pinned too unless they name a precision."""
+    """A user's function, with full precision for the matrix products that name none."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with jax.default_matmul_precision("highest"):

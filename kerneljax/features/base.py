@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot
+from kerneljax.core.arrays import as_columns
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import Rows, as_rows
 from kerneljax.core.module import Module
@@ -17,6 +17,7 @@ from kerneljax.kernels.algebra import Scaled
 from kerneljax.kernels.base import DataScale, Kernel, TileKernel
 from kerneljax.kernels.pairs import Pairs
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.stored import rows_of
 from kerneljax.linalg.tiles import map_rows
 

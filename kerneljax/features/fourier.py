@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import epsilon, float_dtype, inner, n_rows, nan_unless, safe_sqrt, take
+from kerneljax.core.arrays import epsilon, float_dtype, n_rows, nan_unless, safe_sqrt, take
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.module import Module
@@ -22,6 +22,7 @@ from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.dot_product import Linear
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.kernels.stationary import Stationary, per_feature
+from kerneljax.linalg.products import inner
 from kerneljax.linalg.special import cos_and_sin
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, n_rows, take, weighted_mean
+from kerneljax.core.arrays import epsilon, float_dtype, is_traced, n_rows, take, weighted_mean
 from kerneljax.core.inputs import as_rows, check_count
 from kerneljax.core.mesh import on_any_mesh
 from kerneljax.kernels.admission import admit
@@ -14,6 +14,7 @@ from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.gram import outer
 from kerneljax.linalg.pivoted import pivoted_cholesky
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import Root, singular_root
 
 Method = Literal["pivoted", "leverage", "uniform"]

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, float_dtype, inner
+from kerneljax.core.arrays import float_dtype
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.random import normal
 from kerneljax.linalg.special import hadamard
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import at_full_precision, dot, epsilon, float_dtype, is_float, n_rows
+from kerneljax.core.arrays import at_full_precision, epsilon, float_dtype, is_float, n_rows
 from kerneljax.core.fields import data
 from kerneljax.core.functions import Captured
 from kerneljax.core.inputs import as_rows
 from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.pairs import Pairs
+from kerneljax.linalg.products import dot
 
 
 class _GradientKernel(TileKernel):

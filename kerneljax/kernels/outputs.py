@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot
 from kerneljax.core.encoded import concatenate_rows
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import (
@@ -21,6 +20,7 @@ from kerneljax.kernels.algebra import Product, Sum
 from kerneljax.kernels.base import Kernel, TileKernel, check_kernel_type
 from kerneljax.kernels.domains import rows_of
 from kerneljax.kernels.pairs import Pairs
+from kerneljax.linalg.products import dot
 
 
 class TensorProduct(Product):

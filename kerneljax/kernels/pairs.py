@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, inner, n_rows, take
+from kerneljax.core.arrays import as_columns, n_rows, take
 from kerneljax.linalg import distances, matches
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import inner
 from kerneljax.linalg.tiles import map_blocks, map_rows, sum_rows
 
 # The most numbers that an intermediate of a block of pairs should hold.

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, padded
+from kerneljax.core.arrays import padded
 from kerneljax.linalg import packed
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.triangle import Triangle, invert_tile
 
 

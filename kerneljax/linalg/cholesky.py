@@ -16,18 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import (
-    dot,
-    epsilon,
-    safe_divide,
-    take,
-    weighted_mean,
-)
+from kerneljax.core.arrays import epsilon, safe_divide, take, weighted_mean
 from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import static
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import packed, platform
 from kerneljax.linalg.jitter import least_jitter, solver_ladder
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.linalg.tiles import join, recomputed, split
 from kerneljax.linalg.triangle import Triangle, factorize

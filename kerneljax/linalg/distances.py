@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import inner, is_single
+from kerneljax.core.arrays import is_single
 from kerneljax.core.rules import in_whole_batch
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import inner
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.linalg.tiles import sum_rows
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, float_dtype, is_single, nan_unless, safe_divide
+from kerneljax.core.arrays import float_dtype, is_single, nan_unless, safe_divide
 from kerneljax.core.failure import TRUSTED_ERROR, Info, OnFailure, Status, check_on_failure
 from kerneljax.core.fields import static
 from kerneljax.core.inputs import check_count, check_tolerance
@@ -24,6 +24,7 @@ from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import cg, lanczos, platform
 from kerneljax.linalg.cg import Operator
 from kerneljax.linalg.lanczos import TIE, Ritz
+from kerneljax.linalg.products import dot
 
 _TRUSTED_SHARE = 1e-2
 # Up to so many rows, one call of LAPACK is quicker than iterating.

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, float_dtype, inner, n_rows
+from kerneljax.core.arrays import float_dtype, n_rows
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.sharding import Side, devices_of, window
 from kerneljax.linalg.tiles import even_size, sum_rows
 

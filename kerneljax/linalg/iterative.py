@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide
+from kerneljax.core.arrays import epsilon, safe_divide
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
 from kerneljax.core.inputs import check_count, check_tolerance
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import cg, tiles
 from kerneljax.linalg.preconditioner import Preconditioner
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.solver import Inverse, Solver, System
 
 # The most numbers that the default preconditioner holds.

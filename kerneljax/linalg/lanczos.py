@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, inner, safe_divide
+from kerneljax.core.arrays import epsilon, safe_divide
 from kerneljax.core.failure import Info, Status
 from kerneljax.linalg import random
 from kerneljax.linalg.cg import Operator, lengths
+from kerneljax.linalg.products import dot, inner
 
 # Eigenvalues that differ by less than this many times their rounding count as equal.
 TIE = 4

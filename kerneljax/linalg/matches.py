@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import inner, take
+from kerneljax.core.arrays import take
+from kerneljax.linalg.products import inner
 from kerneljax.linalg.tiles import map_blocks
 
 # Common keys go through dense products, so many at a time.

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, take
+from kerneljax.core.arrays import epsilon, take
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import left_inverse
 from kerneljax.linalg.sharding import devices_of
 from kerneljax.linalg.tiles import Tile, map_rows

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, inner, take, weighted_mean
+from kerneljax.core.arrays import epsilon, take, weighted_mean
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
 from kerneljax.linalg.gram import stream
 from kerneljax.linalg.pivoted import pivoted_cholesky
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.roots import left_inverse, singular_root
 from kerneljax.linalg.sharding import Transposed
 from kerneljax.linalg.solver import System

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, is_single
+from kerneljax.core.arrays import epsilon, is_single
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import packed
 from kerneljax.linalg.jitter import least_jitter, singular_ladder
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.tiles import even_size
 from kerneljax.linalg.triangle import factorize
 
@@ -91,7 +92,12 @@ def singular_root(A: Array) -> Root:
 def left_inverse(L: Array) -> Array:
     """`W` with `W L = I` to rounding, which is what whitening by a product with `W` needs."""
     eye = jnp.eye(len(L), dtype=L.dtype)
-    return lax.linalg.triangular_solve(L, eye, left_side=False, lower=True)
+    height, bands = max(tuning().tile, -(-len(L) // 4)), []
+    for start in range(0, len(L), height):  # each band of rows is zero beyond its own end
+        end = min(start + height, len(L))
+        band = lax.linalg.triangular_solve(L[:end, :end], eye[start:end, :end], lower=True)
+        bands.append(jnp.pad(band, ((0, 0), (0, len(L) - end))))
+    return jnp.concatenate(bands)
 
 
 def factor_and_inverse(A: Array) -> tuple[Array, Array]:

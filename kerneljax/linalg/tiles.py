@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, n_rows, padded, take
+from kerneljax.core.arrays import n_rows, padded, take
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.sharding import devices_of, window
 
 Tile = Callable[..., Array]

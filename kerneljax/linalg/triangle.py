@@ -14,13 +14,14 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array
 
-from kerneljax.core.arrays import as_columns, dot, inner, is_single
+from kerneljax.core.arrays import as_columns, is_single
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
 from kerneljax.core.rules import in_whole_batch
 from kerneljax.linalg import packed
 from kerneljax.linalg.packed import at, get, position, put
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.tiles import join, map_blocks, split
 
 # Above this growth, multiplying by an inverted block loses digits unless it is refined.

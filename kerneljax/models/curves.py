@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import (
     as_columns,
-    dot,
     epsilon,
     safe_divide,
     safe_sqrt,
@@ -19,6 +18,7 @@ from kerneljax.core.arrays import (
 )
 from kerneljax.core.fields import data
 from kerneljax.core.module import Module
+from kerneljax.linalg.products import dot
 
 # In log-odds for each deviation of the scores.
 _LEAST_SLOPE = 1e-3

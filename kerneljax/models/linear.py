@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, inner, safe_divide, safe_sqrt, take, weighted_mean
+from kerneljax.core.arrays import epsilon, safe_divide, safe_sqrt, take, weighted_mean
 from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows, check_same_features
@@ -18,6 +18,7 @@ from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.gram import Basis, Moments, outer, stream
 from kerneljax.linalg.jitter import solver_ladder
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.roots import inverse_root, singular_root
 from kerneljax.linalg.tiles import map_rows
 from kerneljax.models.expansion import KernelExpansion, unless_overflowed

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, float_dtype
+from kerneljax.core.arrays import float_dtype
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.special import hadamard
 from kerneljax.models.labels import Labels
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, nan_unless
+from kerneljax.core.arrays import epsilon, nan_unless
 from kerneljax.core.failure import Status
 from kerneljax.core.programs import trace
+from kerneljax.linalg.products import dot
 from kerneljax.optimize.descent import implicit_minimum
 from kerneljax.optimize.steppers import choose
 

@@ -10,11 +10,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from kerneljax.core import progress
-from kerneljax.core.arrays import dot, epsilon, float_dtype, is_traced, nan_unless, safe_divide
+from kerneljax.core.arrays import epsilon, float_dtype, is_traced, nan_unless, safe_divide
 from kerneljax.core.failure import Status
 from kerneljax.core.inputs import check_count, shape_of
 from kerneljax.core.programs import Traced, trace
 from kerneljax.core.rules import with_its_rule
+from kerneljax.linalg.products import dot
 from kerneljax.optimize.steppers import LBFGS, RUNNING, Evaluation, Optax, Stepper, choose
 
 Theta = dict[str, Array]

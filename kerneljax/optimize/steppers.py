@@ -14,9 +14,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, safe_divide
+from kerneljax.core.arrays import epsilon, float_dtype, safe_divide
 from kerneljax.core.failure import Status
 from kerneljax.core.programs import Traced, trace
+from kerneljax.linalg.products import dot
 
 RUNNING = -1
 

@@ -14,7 +14,7 @@ from sklearn import kernel_approximation
 from sklearn.utils import check_random_state
 from threadpoolctl import ThreadpoolController
 
-from kerneljax.core.arrays import dot
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.special import cos_and_sin
 from kerneljax.sklearn import buckets
 from kerneljax.sklearn.base import FLOATS, Wrapper, dense, in_float64, like

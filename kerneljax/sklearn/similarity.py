@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from kerneljax.core.arrays import dot, on_device
+from kerneljax.core.arrays import on_device
 from kerneljax.core.failure import NumericalError
 from kerneljax.core.inputs import as_rows
 from kerneljax.features.base import feature_map
@@ -18,6 +18,7 @@ from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.dot_product import Linear
 from kerneljax.kernels.precomputed import Precomputed
+from kerneljax.linalg.products import dot
 from kerneljax.sklearn import buckets
 from kerneljax.sklearn.base import Stored, dense, to_device
 from kerneljax.sklearn.translation import ignores_zeros, is_translatable, named, translated

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, safe_divide, safe_sqrt
+from kerneljax.core.arrays import safe_divide, safe_sqrt
 from kerneljax.core.failure import Info
 from kerneljax.core.mesh import Axes
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.dot_product import Linear
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.stats.batches import AxisName, never_pooled, of_one_kernel, over_global_batch

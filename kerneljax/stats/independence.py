@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, inner, take
+from kerneljax.core.arrays import take
 from kerneljax.core.inputs import check_count
 from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.pairs import Points
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.ring import tile_sums
 from kerneljax.stats import resampling
 from kerneljax.stats.bandwidths import default_family

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, is_traced
+from kerneljax.core.arrays import is_traced
 from kerneljax.core.failure import Info
 from kerneljax.core.inputs import as_rows, as_weights, check_count
 from kerneljax.kernels.admission import admit
@@ -16,6 +16,7 @@ from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.discrepancy import InverseMultiquadric
 from kerneljax.kernels.pairs import Points
 from kerneljax.kernels.stein import Stein
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.ring import tile_sums
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.stats.bandwidths import lengthscales, standardized

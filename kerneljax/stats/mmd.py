@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, at_full_precision, dot, float_dtype, n_rows, take
+from kerneljax.core.arrays import as_columns, at_full_precision, float_dtype, n_rows, take
 from kerneljax.core.failure import Info
 from kerneljax.core.functions import capture
 from kerneljax.core.mesh import Axes
@@ -16,6 +16,7 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.gram import stream
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.special import not_below_zero
 from kerneljax.stats.batches import AxisName, never_pooled, of_one_kernel, over_global_batch

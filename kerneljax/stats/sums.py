@@ -11,11 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot
 from kerneljax.core.mesh import Axes
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg import tiles
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.ring import tile_sum
 from kerneljax.linalg.sharding import devices_of
 

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, n_rows, take
+from kerneljax.core.arrays import n_rows, take
 from kerneljax.core.inputs import check_count
 from kerneljax.kernels.algebra import Sum
 from kerneljax.kernels.pairs import Points
 from kerneljax.kernels.stationary import RBF
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.ring import tile_sums
 from kerneljax.stats import resampling
 from kerneljax.stats.bandwidths import default_family

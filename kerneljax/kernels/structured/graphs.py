@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, float_dtype
+from kerneljax.core.arrays import float_dtype
 from kerneljax.core.encoded import require
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import check_count
@@ -16,6 +16,7 @@ from kerneljax.kernels.base import DataScale, TileKernel, check_choice
 from kerneljax.kernels.pairs import Pairs, Points
 from kerneljax.kernels.structured.graph_inputs import Graphs
 from kerneljax.linalg.matches import Counts, as_hash, as_key, mix
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.tiles import map_blocks
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import float_dtype, inner
+from kerneljax.core.arrays import float_dtype
 from kerneljax.core.encoded import Encoded, as_items, padded, require
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import check_count
 from kerneljax.kernels.base import TileKernel
 from kerneljax.kernels.pairs import Pairs, Points
 from kerneljax.linalg.matches import Counts, as_key, mix
+from kerneljax.linalg.products import inner
 
 # The most subsequences that are worth listing.
 _FEATURES = 1024

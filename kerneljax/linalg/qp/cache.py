@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, take
+from kerneljax.core.arrays import take
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.qp.problem import Dual
 from kerneljax.linalg.qp.sparse import block_of, blocks, to_front
 from kerneljax.linalg.sharding import window

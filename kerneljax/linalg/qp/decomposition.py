@@ -8,8 +8,9 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
-from kerneljax.core.arrays import as_columns, by_row, dot, epsilon, is_single, take
+from kerneljax.core.arrays import as_columns, by_row, epsilon, is_single, take
 from kerneljax.core.failure import Info, Status
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.qp.cache import Cache, add_cached_product
 from kerneljax.linalg.qp.face import finish_if_stuck
 from kerneljax.linalg.qp.problem import Dual, is_free, midpoint, slopes

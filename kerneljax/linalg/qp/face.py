@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide
+from kerneljax.core.arrays import epsilon, safe_divide
 from kerneljax.core.rules import repeat
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.qp.problem import centred
 from kerneljax.linalg.qp.steps import Block
 

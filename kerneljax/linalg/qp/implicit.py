@@ -14,7 +14,6 @@ from jaxtyping import Array
 from kerneljax.core.arrays import (
     as_columns,
     by_row,
-    dot,
     epsilon,
     is_single,
     nan_unless,
@@ -26,6 +25,7 @@ from kerneljax.core.rules import with_its_rule
 from kerneljax.linalg import tiles
 from kerneljax.linalg.jitter import jittered_cholesky
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.qp.problem import Dual, centred, is_free, mean_among, midpoint, slopes
 from kerneljax.linalg.qp.sparse import add_product, to_front
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from kerneljax.core.arrays import by_row, dot, epsilon
+from kerneljax.core.arrays import by_row, epsilon
 from kerneljax.core.rules import repeat
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.qp.problem import slopes
 
 # A bound only: from the previous multiplier, Newton's method needs two or three.

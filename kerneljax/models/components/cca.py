@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import (
-    dot,
     epsilon,
     float_dtype,
     n_rows,
@@ -23,6 +22,7 @@ from kerneljax.features.base import Coordinates, FeatureMap, feature_map
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.dot_product import Linear
 from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import inverse_root
 from kerneljax.models.components.matrix import KernelMatrix
 from kerneljax.models.linear import Expansion

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide, safe_sqrt
+from kerneljax.core.arrays import epsilon, safe_divide, safe_sqrt
 from kerneljax.core.failure import TRUSTED_ERROR, Status
 from kerneljax.core.fields import Parameter, data, positive, static
 from kerneljax.core.inputs import check_count
 from kerneljax.linalg.cholesky import Cholesky
 from kerneljax.linalg.eigen import Eigh
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.solver import Solver
 from kerneljax.models.classifier import Classifier
 from kerneljax.models.components.matrix import MatrixModel

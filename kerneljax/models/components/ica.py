@@ -11,9 +11,7 @@ from jaxtyping import Array
 
 from kerneljax.core.arrays import (
     as_columns,
-    dot,
     float_dtype,
-    inner,
     safe_divide,
     safe_sqrt,
     weighted_mean,
@@ -28,6 +26,7 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.linalg.eigen import Eigh, orientation
 from kerneljax.linalg.gram import outer
+from kerneljax.linalg.products import dot, inner
 from kerneljax.optimize.minimize import minimize
 
 # In deviations of a source: how far the kernel's landmarks reach.

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, is_single, safe_divide, safe_sqrt
+from kerneljax.core.arrays import epsilon, is_single, safe_divide, safe_sqrt
 from kerneljax.core.failure import TRUSTED_ERROR, Info, OnFailure, Status, check_on_failure
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import check_count
+from kerneljax.linalg.products import dot
 from kerneljax.models.components.matrix import Fitted, KernelMatrix, MatrixModel, are_equal
 from kerneljax.models.expansion import unless_overflowed
 

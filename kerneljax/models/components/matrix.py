@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import by_row, dot, epsilon, float_dtype, n_rows, or_ones, take
+from kerneljax.core.arrays import by_row, epsilon, float_dtype, n_rows, or_ones, take
 from kerneljax.core.failure import Info
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import Rows, as_rows, as_weights
@@ -16,6 +16,7 @@ from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg import tiles
 from kerneljax.linalg.platform import device_bytes, tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.sharding import devices_of
 from kerneljax.linalg.stored import matrix_of, rows_of
 from kerneljax.models.expansion import KernelExpansion

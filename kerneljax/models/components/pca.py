@@ -6,20 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import (
-    dot,
-    inner,
-    safe_divide,
-    safe_sqrt,
-    take,
-    weighted_mean,
-    weighted_variance,
-)
+from kerneljax.core.arrays import safe_divide, safe_sqrt, take, weighted_mean, weighted_variance
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import as_rows, check_count
 from kerneljax.linalg.eigen import EigenSolver, Lanczos, check_eigen_solver
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.tiles import map_rows
 from kerneljax.models.components.matrix import Embedding, KernelMatrix, MatrixModel, are_equal
 from kerneljax.models.linear import Expansion

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, is_single, safe_divide, safe_sqrt, weighted_mean
+from kerneljax.core.arrays import epsilon, is_single, safe_divide, safe_sqrt, weighted_mean
 from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import Parameter, data, positive
 from kerneljax.core.inputs import check_count
 from kerneljax.core.module import Module
 from kerneljax.features.base import Coordinates
 from kerneljax.linalg.eigen import Eigenpairs, EigenSolver, Lanczos, check_eigen_solver, orientation
+from kerneljax.linalg.products import dot
 from kerneljax.models.components.kmeans import Clusters, KernelKMeans, fit_clusters, nearest_centre
 from kerneljax.models.components.matrix import Embedding, KernelMatrix, MatrixModel, are_equal
 from kerneljax.models.expansion import unless_overflowed

@@ -9,19 +9,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from kerneljax.core import progress
-from kerneljax.core.arrays import (
-    as_columns,
-    dot,
-    float_dtype,
-    n_rows,
-    or_ones,
-    safe_divide,
-)
+from kerneljax.core.arrays import as_columns, float_dtype, n_rows, or_ones, safe_divide
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.inputs import as_rows, as_values, as_weights
 from kerneljax.features.landmarks import uniform_ranks
 from kerneljax.kernels.admission import admit
 from kerneljax.linalg import cg
+from kerneljax.linalg.products import dot
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.falkon.centres import Sample, choose_centres, sample_size
 from kerneljax.models.falkon.solver import Falkon

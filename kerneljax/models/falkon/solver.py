@@ -7,18 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import (
-    dot,
-    is_single,
-    safe_divide,
-    take,
-)
+from kerneljax.core.arrays import is_single, safe_divide, take
 from kerneljax.core.failure import TRUSTED_ERROR, Info
 from kerneljax.core.fields import static
 from kerneljax.core.inputs import check_count, check_tolerance
 from kerneljax.features.landmarks import uniform_rows
 from kerneljax.linalg import cg
 from kerneljax.linalg.jitter import least_jitter
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.solver import Inverse, Solver, System
 from kerneljax.models.falkon.centres import Sample, choose_centres, sample_size
 from kerneljax.models.falkon.system import (

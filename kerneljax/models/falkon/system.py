@@ -12,19 +12,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import (
-    dot,
-    epsilon,
-    is_single,
-    safe_divide,
-    weighted_mean,
-)
+from kerneljax.core.arrays import epsilon, is_single, safe_divide, weighted_mean
 from kerneljax.core.failure import Info, Status
 from kerneljax.features.landmarks import landmark_root
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg import cg
 from kerneljax.linalg.gram import outer, stream
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import singular_root, triangular_dot
 from kerneljax.linalg.tiles import matvec
 from kerneljax.models.falkon.centres import Sample

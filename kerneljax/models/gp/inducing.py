@@ -8,14 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import (
-    as_columns,
-    dot,
-    epsilon,
-    safe_divide,
-    weighted_mean,
-    weighted_variance,
-)
+from kerneljax.core.arrays import as_columns, epsilon, safe_divide, weighted_mean, weighted_variance
 from kerneljax.core.failure import TRUSTED_ERROR
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_same_features
 from kerneljax.core.module import Fixed, Module
@@ -24,6 +17,7 @@ from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import Kernel, check_kernel_type
 from kerneljax.kernels.discrete import Categorical
 from kerneljax.linalg.gram import stream
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import Root
 from kerneljax.models.gp.mean import captured, check_mean, mean_at
 

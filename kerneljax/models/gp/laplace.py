@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, n_rows, or_ones
+from kerneljax.core.arrays import as_columns, n_rows, or_ones
 from kerneljax.core.failure import Info, OnFailure, Status
 from kerneljax.core.fields import data, static
 from kerneljax.core.inputs import Rows, as_rows
 from kerneljax.kernels.pairs import Points
 from kerneljax.linalg.cholesky import Cholesky, Reserve
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.random import normal
 from kerneljax.linalg.tiles import map_rows
 from kerneljax.models.classifier import largest

@@ -9,10 +9,11 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon
+from kerneljax.core.arrays import epsilon
 from kerneljax.core.failure import Info, Status
 from kerneljax.linalg import cg
 from kerneljax.linalg.jitter import least_jitter
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import factor_and_inverse
 
 MEAN, ROOT = "variational_mean", "variational_root"

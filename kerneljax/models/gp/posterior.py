@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, by_row, dot
+from kerneljax.core.arrays import as_columns, by_row
 from kerneljax.core.failure import Info, OnFailure
 from kerneljax.core.fields import data
 from kerneljax.core.inputs import check_count
@@ -16,6 +16,7 @@ from kerneljax.core.mesh import on_any_mesh
 from kerneljax.core.module import Module
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg.jitter import jittered_root
+from kerneljax.linalg.products import dot
 from kerneljax.models.expansion import unless_overflowed
 from kerneljax.models.gp.mean import mean_at
 from kerneljax.models.gp.paths import SampledFunction

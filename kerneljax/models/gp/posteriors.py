@@ -10,16 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import (
-    as_columns,
-    dot,
-    epsilon,
-    inner,
-    is_single,
-    is_traced,
-    safe_divide,
-    safe_sqrt,
-)
+from kerneljax.core.arrays import as_columns, epsilon, is_single, is_traced, safe_divide, safe_sqrt
 from kerneljax.core.failure import Info, OnFailure, Status
 from kerneljax.core.fields import data, static
 from kerneljax.features.fourier import draw_features
@@ -29,6 +20,7 @@ from kerneljax.linalg.cg import lengths
 from kerneljax.linalg.cholesky import solve_with
 from kerneljax.linalg.iterative import CG, Iterations, column_products, multiply
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.random import normal
 from kerneljax.linalg.solver import System
 from kerneljax.linalg.tiles import map_blocks, map_rows

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, inner, is_single, take
+from kerneljax.core.arrays import as_columns, is_single, take
 from kerneljax.core.failure import TRUSTED_ERROR, Info, Status
 from kerneljax.core.fields import Parameter, positive
 from kerneljax.core.inputs import Rows, as_rows, as_values
 from kerneljax.features.landmarks import landmark_root
 from kerneljax.linalg.gram import Basis, stream
 from kerneljax.linalg.jitter import solver_ladder
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.roots import Root, as_inverse_root, inverse_root
 from kerneljax.models.expansion import KernelExpansion
 from kerneljax.models.gp.inducing import InducingModel, in_data_units, is_unharmed_by_jitter

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, is_traced, padded, take, weighted_mean
+from kerneljax.core.arrays import as_columns, is_traced, padded, take, weighted_mean
 from kerneljax.core.encoded import concatenate_rows
 from kerneljax.core.failure import TRUSTED_ERROR, Status
 from kerneljax.core.inputs import as_values, as_weights
 from kerneljax.linalg import bordered, packed
 from kerneljax.linalg.cholesky import judge_solution, pivot_error
 from kerneljax.linalg.jitter import solver_ladder
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.tiles import join, split
 from kerneljax.models.gp.mean import mean_at
 

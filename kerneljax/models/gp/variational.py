@@ -10,15 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import (
-    dot,
-    float_dtype,
-    is_single,
-    is_traced,
-    or_ones,
-    safe_divide,
-    take,
-)
+from kerneljax.core.arrays import float_dtype, is_single, is_traced, or_ones, safe_divide, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.fields import static
 from kerneljax.core.inputs import Rows, as_rows, check_count, check_tolerance
@@ -26,6 +18,7 @@ from kerneljax.features.landmarks import landmark_root
 from kerneljax.kernels.admission import admit
 from kerneljax.kernels.base import DataScale
 from kerneljax.linalg.gram import stream
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import Root, triangular_dot
 from kerneljax.models.classifier import largest
 from kerneljax.models.expansion import KernelExpansion

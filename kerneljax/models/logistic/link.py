@@ -12,7 +12,8 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array
 
-from kerneljax.core.arrays import dot, epsilon, float_dtype, safe_divide, safe_sqrt
+from kerneljax.core.arrays import epsilon, float_dtype, safe_divide, safe_sqrt
+from kerneljax.linalg.products import dot
 from kerneljax.models.likelihoods import normal_rule
 
 _SOFTMAX_NODES = 2048

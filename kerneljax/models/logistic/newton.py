@@ -16,12 +16,13 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide
+from kerneljax.core.arrays import epsilon, safe_divide
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.rules import with_its_rule
 from kerneljax.kernels.base import Kernel
 from kerneljax.linalg import packed
 from kerneljax.linalg.cholesky import Cholesky, Reserve, lower_tiles
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.tiles import join, split
 from kerneljax.models.logistic import link
 from kerneljax.models.logistic.curvature import Curvature

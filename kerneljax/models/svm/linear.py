@@ -8,7 +8,6 @@ from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import (
     as_columns,
-    dot,
     float_dtype,
     n_rows,
     or_ones,
@@ -23,6 +22,7 @@ from kerneljax.core.inputs import Rows, as_rows, check_cast_against, check_same_
 from kerneljax.core.module import Module
 from kerneljax.kernels.pairs import as_vectors
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.tiles import map_rows
 from kerneljax.models.expansion import unless_overflowed
 from kerneljax.models.labels import Labels

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import dot, epsilon, safe_divide, take
+from kerneljax.core.arrays import epsilon, safe_divide, take
 from kerneljax.core.failure import Info, Status
 from kerneljax.core.rules import repeat
 from kerneljax.linalg.jitter import jittered_cholesky
 from kerneljax.linalg.platform import tuning
+from kerneljax.linalg.products import dot
 from kerneljax.linalg.qp.solvers import Limits
 from kerneljax.linalg.qp.sparse import block_of, blocks, to_front
 from kerneljax.linalg.tiles import map_rows, sum_rows

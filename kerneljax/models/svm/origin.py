@@ -8,11 +8,12 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, PyTree
 
-from kerneljax.core.arrays import as_columns, dot, weighted_mean
+from kerneljax.core.arrays import as_columns, weighted_mean
 from kerneljax.kernels.algebra import Scaled, Sum
 from kerneljax.kernels.base import Kernel
 from kerneljax.kernels.dot_product import Constant, Linear, Polynomial
 from kerneljax.kernels.stationary import Laplacian, Periodic, Stationary
+from kerneljax.linalg.products import dot
 
 
 class Origin(NamedTuple):
