@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 
 import kerneljax as kj
 from kerneljax.linalg import platform
+from kerneljax.linalg.gram import outer
 from kerneljax.linalg.products import dot
 from kerneljax.linalg.roots import left_inverse
 from kerneljax.linalg.special import cos_and_sin
@@ -148,3 +149,8 @@ def test_a_triangle_is_inverted_band_by_band():
     L = np.tril(normal(37, 37)) + 9 * np.eye(37)
     with platform.tuned(dataclasses.replace(platform.tuning(), tile=8)):
         close(jax.jit(left_inverse)(L), np.linalg.inv(L))
+
+
+def test_a_weighted_gram_matrix_by_its_lower_tiles():
+    A, weights = normal(515, 7), normal(7, seed=1)
+    close(jax.jit(outer)(A, weights), A * weights @ A.T)

@@ -52,8 +52,16 @@ def stream(
 
 @jax.custom_jvp
 def outer(A: Array, weights: Array) -> Array:
-    """`A diag(weights) A^T`. Being symmetric, it takes one product less to differentiate."""
-    return inner(A * weights, A)
+    """`A diag(weights) A^T`. Being symmetric, it takes one product less to differentiate.
+
+    Of up to 4 x 4 tiles, only the lower ones are computed.
+    """
+    count = min(4, max(1, 4 * len(A) // tuning().sum_tile))
+    left, right = (jnp.array_split(side, count) for side in (A * weights, A))
+    lower = [[inner(left[i], right[j]) for j in range(i + 1)] for i in range(count)]
+    return jnp.block(
+        [[*row, *(below[i].T for below in lower[i + 1 :])] for i, row in enumerate(lower)]
+    )
 
 
 def _outer_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:

@@ -42,7 +42,7 @@ def one_tile(tile: Tile, rows: PyTree, columns: PyTree) -> Array:
 
 
 def _is_small(rows: PyTree, columns: PyTree) -> bool:
-    return n_rows(rows) * n_rows(columns) <= 16 * tuning().sum_tile ** 2
+    return n_rows(rows) * n_rows(columns) <= 4 * tuning().sum_tile ** 2
 
 
 @jax.custom_jvp
