@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 import kerneljax as kj
 from kerneljax.linalg import platform
 from kerneljax.linalg.gram import outer
-from kerneljax.linalg.products import dot
+from kerneljax.linalg.products import dot, inner
 from kerneljax.linalg.roots import left_inverse
 from kerneljax.linalg.special import cos_and_sin
 from tests.helpers import close, normal, scratch_bytes
@@ -88,6 +88,7 @@ def test_a_product_with_one_vector_is_numpys(shapes):
     a, b = normal(*shapes[0]), normal(*shapes[1], seed=1)
     assert dot(a, b).shape == (a @ b).shape
     close(dot(a, b), a @ b)
+    close(inner(np.atleast_2d(a), np.atleast_2d(b.T)).ravel(), (a @ b).ravel())
 
 
 def test_v_must_match_y():

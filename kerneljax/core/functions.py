@@ -196,7 +196,7 @@ def capture[T](tree: T, use: Callable[[T], Any]) -> T:
             if signature not in calls[i]:
                 call = _on_arrays(nodes[i].function, args, kwargs)
                 calls[i][signature] = traced = _trace_for_any_mesh(call, arrays)
-                if (_has_padding(args) or _has_name(nodes[i].function)) and not is_traced(traced):
+                if (has_padding(args) or _has_name(nodes[i].function)) and not is_traced(traced):
                     kept[i] = nodes[i].function
             return retyped(calls[i][signature])(*arrays)
 
@@ -221,7 +221,8 @@ def _has_name(function: Any) -> bool:
     return inspect.isfunction(function) and "<" not in function.__qualname__
 
 
-def _has_padding(tree: PyTree) -> bool:
+def has_padding(tree: PyTree) -> bool:
+    """Whether it holds encoded strings, graphs or sets."""
     is_padded = lambda node: getattr(type(node), "is_padded", False)  # noqa: E731
     return any(map(is_padded, jax.tree.leaves(tree, is_leaf=is_padded)))
 

@@ -335,7 +335,7 @@ def _matrix(kernel: Kernel, X: PyTree, Y: PyTree | None) -> Array:
     if Y is None:
         return stored.matrix_of(kernel.strict_tile, kernel.points(X))
     tile = jax.tree_util.Partial(type(kernel).strict_tile, kernel)
-    return stored.one_tile(tile, kernel.points(X), kernel.points(Y))
+    return stored.cross_matrix(tile, kernel.points(X), kernel.points(Y))
 
 
 @jax.jit(static_argnames="scalar")

@@ -21,7 +21,9 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
 
 def inner(a: Array, b: Array) -> Array:
     """`a @ b.T`, with no transpose formed."""
-    return dot(a, b.T) if len(b) == 1 else jnp.einsum("ik,jk->ij", a, b, precision="highest")
+    if len(b) == 1:
+        return dot(a, b.T)
+    return dot(b, a.T).T if len(a) == 1 else jnp.einsum("ik,jk->ij", a, b, precision="highest")
 
 
 def _matmul(a: Array, b: Array) -> Array:

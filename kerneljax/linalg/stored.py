@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
 from kerneljax.core.arrays import float_dtype, is_float, n_rows, take
+from kerneljax.core.functions import has_padding
 from kerneljax.linalg.platform import tuning
 from kerneljax.linalg.sharding import devices_of, window
 from kerneljax.linalg.tiles import Tile, even_size, map_rows, recomputed
@@ -23,7 +24,7 @@ def matrix_of(tile: Tile, rows: PyTree, columns: PyTree | None = None) -> Array:
     """All the tiles. With no `columns`, those of `rows` with themselves, made exactly symmetric."""
     is_square, columns = columns is None, rows if columns is None else columns
     shape, side = (n_rows(rows), n_rows(columns)), tuning().sum_tile
-    if _is_small(rows, columns) or devices_of((rows, columns)):
+    if _is_one_tile(rows, columns) or devices_of((rows, columns)):
         K = tile(rows, columns, same=is_square)
         return K / 2 + K.T / 2 if is_square else K  # a matrix product is symmetric only to rounding
     height, width = (even_size(n, max(side, side * side // m)) for n, m in (shape, shape[::-1]))
@@ -34,15 +35,16 @@ def matrix_of(tile: Tile, rows: PyTree, columns: PyTree | None = None) -> Array:
     return _filled(part, shape, (height, width), is_square)
 
 
-def one_tile(tile: Tile, rows: PyTree, columns: PyTree) -> Array:
+def cross_matrix(tile: Tile, rows: PyTree, columns: PyTree) -> Array:
     """`matrix_of`, for a `tile` that is a pytree. Unless differentiated, it is quicker whole."""
-    if _is_small(rows, columns):
+    if _is_one_tile(rows, columns):
         return tile(rows, columns)
     return _whole(tile, rows, columns)
 
 
-def _is_small(rows: PyTree, columns: PyTree) -> bool:
-    return n_rows(rows) * n_rows(columns) <= 4 * tuning().sum_tile ** 2
+def _is_one_tile(rows: PyTree, columns: PyTree) -> bool:
+    """Encoded inputs are matched up for each tile, which is much quicker to do once."""
+    return n_rows(rows) * n_rows(columns) <= 4 * tuning().sum_tile ** 2 or has_padding(rows)
 
 
 @jax.custom_jvp
