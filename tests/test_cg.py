@@ -142,6 +142,7 @@ def test_no_matrix_is_stored():
     assert scratch_bytes(gradient, gp, jnp.zeros((n, 2)), jnp.zeros(n)) < 8 * 600 * n
 
 
+@pytest.mark.slow
 def test_transforms():
     def build():
         solver = kj.CG(tol=1e-12 if jax.config.jax_enable_x64 else 1e-5, rank=4)

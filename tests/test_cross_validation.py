@@ -122,6 +122,7 @@ def test_the_loss_of_a_classifier_and_its_gradient():
 
 
 @pytest.mark.float32
+@pytest.mark.slow
 def test_tune_finds_the_scale_of_a_regression():
     x = np.linspace(0, 60_000, 80)
     curve = 1e6 + 100 * np.sin(x / 5000)
@@ -130,6 +131,7 @@ def test_tune_finds_the_scale_of_a_regression():
 
 
 @pytest.mark.float32
+@pytest.mark.slow
 def test_tune_finds_the_hole_in_a_ring():
     angle = np.linspace(0, 2 * np.pi, 120)
     ring = 500 * np.c_[np.cos(angle), np.sin(angle)] + 40 * normal(120, 2)

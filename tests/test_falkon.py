@@ -75,6 +75,7 @@ def test_memory_is_not_n_by_m():
     assert scratch_bytes(lambda X, y: ridge(n_centers=90).fit(X, y).weights, X, y) < 4 * X.nbytes
 
 
+@pytest.mark.slow
 def test_transforms():
     def build():
         solver = kj.Falkon(5, tol=1e-12 if jax.config.jax_enable_x64 else 1e-5)
@@ -105,6 +106,7 @@ def test_the_intercept_does_not_end_the_solve_early():
 
 
 @pytest.mark.float32
+@pytest.mark.slow
 def test_float32_refuses_a_smooth_kernel_only_if_the_penalty_is_tiny():
     X, y = regression(5000)
     fit = lambda penalty: kj.KernelRidge(kj.RBF(5.0), penalty, solver=kj.Falkon(100)).fit(X, y)

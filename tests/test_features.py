@@ -204,6 +204,7 @@ class TestFeatureSpace:
         X, y = jnp.zeros((300_001, 2)), jnp.zeros(300_001)
         assert scratch_bytes(lambda X, y: ridge.fit(X, y)(X), X, y) < 8 * X.nbytes
 
+    @pytest.mark.slow
     def test_tune_finds_the_lengthscale_of_the_exact_gp(self):
         X, y = regression(60, 1)
         phi = kj.nystrom_features(1.0 * kj.RBF(), X, 14, key=KEY)
@@ -216,6 +217,7 @@ class TestFeatureSpace:
         k = kj.RBF(0.8).warp(eqx.nn.Linear(2, 1, key=KEY))
         assert len(kj.unconstrain(kj.GP(kj.fourier_features(k, 8, 2, key=KEY)))[0]) == 5
 
+    @pytest.mark.slow
     def test_transforms(self):
         X, y = regression(12)
 

@@ -140,6 +140,7 @@ class TestTune:
         assert result.info.floor == pytest.approx(1e-4)
         close(result.params.condition(self.x, self.wave).predict(self.x), self.wave, 1e-2)
 
+    @pytest.mark.slow
     def test_masked_rows_change_nothing_under_jit(self):
         (x, mask), (y, _) = padded(self.x), padded(self.noisy)
         gp = kj.GP(1.0 * kj.RBF())

@@ -101,6 +101,7 @@ def on_two_processes(job, folder):
     return [pickle.loads(path.read_bytes()) for path in paths]
 
 
+@pytest.mark.slow
 def test_two_processes_get_the_whole_samples_results(tmp_path):
     for actual in on_two_processes(in_float64, tmp_path):
         np.testing.assert_allclose(actual, dense_results(), rtol=1e-8)

@@ -29,6 +29,7 @@ ALTERNATIVES = {
 
 
 @pytest.mark.parametrize("name", TESTS)
+@pytest.mark.slow
 def test_level_and_power_of_the_defaults(name):
     X, Y, keys = normal(300, 50, 2), normal(300, 50, 2, seed=1), jax.random.split(KEY, 300)
     pvalues = jax.jit(jax.vmap(lambda *a: TESTS[name](*a).pvalue))

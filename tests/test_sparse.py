@@ -168,6 +168,7 @@ def test_a_drawn_function_is_one_smooth_function():
         kj.GP(kj.RBF().exp()).condition(X, y).sample_function(key=KEY)
 
 
+@pytest.mark.slow
 def test_transforms():
     def build():
         def f(p):

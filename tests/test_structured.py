@@ -187,6 +187,7 @@ STRUCTURED = {
 
 @pytest.mark.float32
 @pytest.mark.parametrize("name", STRUCTURED)
+@pytest.mark.slow
 def test_they_pass_check_kernel(name):
     kj.testing.check_kernel(STRUCTURED[name]().normalize(), mixed(9)[name])
 

@@ -145,6 +145,7 @@ def output(kind, p, X=X, weights=WEIGHTS):
 POINT = np.array([0.7, 1.3, 0.23, 0.1, 0.2])
 
 
+@pytest.mark.slow
 def test_svr_under_every_transform():
     check_transforms(lambda: (lambda p: output("SVR", p), jnp.asarray(POINT)))
 
@@ -169,6 +170,7 @@ def test_gradients(kind):
     close(gradient[4], (high - low) / 1e-7, 1e-3)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_an_ill_conditioned_fit_at_the_default_tolerance():
     x = 1.5 * normal(150)
     y = np.sin(1.5 * x) + 0.3 * normal(150, seed=1)

@@ -176,6 +176,7 @@ def test_the_primal_on_features_with_many_classes():
     close(model.fit(X, SIX, start=f)(NEW), f(NEW), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_primal_under_every_transform():
     def value(p):
         model = kj.LinearSVC(lambda X: jnp.tanh(p[0] * X), p[1], kj.Newton(0.05))

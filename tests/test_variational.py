@@ -187,6 +187,7 @@ def test_too_few_steps_are_reported():
         kj.VariationalGP(kj.RBF(), Z, kj.Bernoulli()).condition(X, y > 2, max_steps=2)
 
 
+@pytest.mark.slow
 def test_transforms():
     def build():
         def f(p):
