@@ -104,6 +104,20 @@ def test_jitter_that_moves_the_mean_is_refused_whatever_the_targets_offset(make)
         close(single, mean(), 2e-3)
 
 
+@pytest.mark.float32
+@pytest.mark.slow
+def test_a_bound_that_jitter_loosens_is_refused():
+    X = normal(400, 2)
+    y = np.sin(1.5 * X[:, 0]) + 0.5 * X[:, 1] + 0.2 * normal(400, seed=1)
+    model = lambda variance: kj.SparseGP(variance * kj.RBF(5.0), X[:12], 0.2)
+    with pytest.raises(kj.NumericalError, match="inducing points are so close"):
+        model(900.0).elbo(X, y)
+    assert np.isnan(jax.jit(kj.SparseGP.elbo)(model(900.0), X, y))
+    single = float(model(0.7).elbo(X, y))
+    with jax.enable_x64(True):
+        close(single, model(0.7).elbo(X, y), 1e-2)
+
+
 def test_default_inducing_points_beat_evenly_spaced_rows():
     x = np.r_[np.linspace(0, 1, 280), np.linspace(5, 30, 20)]
     bounds = [kj.SparseGP(kj.RBF(1.3), Z, 0.05).elbo(x, np.sin(x)) for Z in (30, x[::10])]

@@ -68,8 +68,8 @@ _MESSAGES = {
     ),
     Status.CROWDED: (
         "The inducing points are so close, for this kernel, that the jitter which {dtype} needs "
-        "would move the mean. Let the model choose them, by passing their number, or raise the "
-        "noise variance.{x64}"
+        "would change the result. Let the model choose them, by passing their number, or raise "
+        "the noise variance.{x64}"
     ),
     Status.NO_ROOM: "No masked rows are left for the new ones. Reserve more, or pass grow=True.",
     Status.UNRESOLVED: (

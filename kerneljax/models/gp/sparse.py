@@ -97,6 +97,7 @@ class _Collapsed(NamedTuple):
     bound: Array
     info: Info
     is_resolved: Array
+    n_kept: Array
 
 
 def _scattered(m: int) -> np.ndarray:
@@ -135,19 +136,36 @@ def _collapse(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> _Collaps
     info = prior.info.also(posterior.info)
     info = info.require(jnp.isfinite(bound), Status.NOT_FINITE)
     is_resolved = survives_rounding(jnp.maximum(squares.max(), trace), bound / len(squares), count)
-    return _Collapsed(prior, posterior, mean, bound, info, is_resolved)
+    return _Collapsed(prior, posterior, mean, bound, info, is_resolved, count)
+
+
+def _is_tight(collapsed: _Collapsed) -> Array:
+    """Whether the jitter on the inducing points costs the bound little, going by its slope."""
+    prior, posterior, mean = collapsed.prior, collapsed.posterior, collapsed.mean
+
+    def judge() -> Array:
+        # With P = I + A A^T / noise, the trace and the determinant give P - 2 I + P^-1.
+        W = prior.inverse
+        spread = jnp.sum(W * (dot(posterior.matrix, W) - 2 * W) + dot(posterior.inverse, W) ** 2)
+        cost = prior.shift / 2 * (mean.shape[1] * spread + jnp.sum(dot(W.T, mean) ** 2))
+        size = jnp.maximum(collapsed.n_kept * mean.shape[1], jnp.abs(collapsed.bound))
+        return cost <= TRUSTED_ERROR * size
+
+    return jax.lax.cond(prior.shift > 0, judge, lambda: jnp.asarray(True))
 
 
 @jax.jit
 def _elbo(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> tuple[Array, Info]:
     collapsed = _collapse(gp, X, y, mask)
     info = collapsed.info.require(collapsed.is_resolved, Status.ILL_CONDITIONED)
+    if is_single():
+        info = info.require(_is_tight(jax.lax.stop_gradient(collapsed)), Status.CROWDED)
     return info.guard(collapsed.bound), info
 
 
 @jax.jit
 def _condition(gp: SparseGP, X: PyTree, y: Array, mask: Array | None) -> Posterior:
-    prior, posterior, mean, _, info, _ = _collapse(gp, X, y, mask)
+    prior, posterior, mean, _, info, *_ = _collapse(gp, X, y, mask)
     root, whitener = posterior.inverse.T, prior.inverse[:, np.argsort(_scattered(gp.n_inducing))]
     weights = dot(whitener.T, mean).reshape(len(root), *y.shape[1:])
     if is_single():
